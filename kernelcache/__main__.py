@@ -1,0 +1,3 @@
+from kernelcache.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Drop-in replacements for the JIT builders of other packages."""

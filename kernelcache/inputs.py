@@ -1,0 +1,105 @@
+"""The files that a build read, and the places where it found none.
+
+Each is named by a root and a path below it, so that a moved project or environment still matches.
+A root is either a name that the plan maps to a folder, or an absolute folder.
+"""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from kernelcache.stamps import ABSENT, Watch
+
+# Up to this many absent files of a folder are watched one by one; more, by the folder's stamp.
+_WATCHED_SINGLY = 2
+
+
+@dataclass
+class InputSet:
+    tree: dict[str, dict[str, dict[str, str]]] = field(default_factory=dict)
+    """root -> folder below it -> file name -> SHA-256, or `ABSENT`."""
+
+    def __bool__(self) -> bool:
+        return bool(self.tree)
+
+    def __iter__(self) -> Iterator[tuple[str, str, str]]:
+        """Yields (root, path below it, digest)."""
+        for root, folders in self.tree.items():
+            for folder, files in folders.items():
+                for name, digest in files.items():
+                    yield root, os.path.join(folder, name), digest
+
+    def add(self, root: str, path: str, digest: str) -> None:
+        folder, name = os.path.split(path)
+        self.tree.setdefault(root, {}).setdefault(folder, {})[name] = digest
+
+    def update(self, other: "InputSet") -> None:
+        for item in other:
+            self.add(*item)
+
+    def encode(self) -> bytes:
+        return json.dumps(self.tree, sort_keys=True, separators=(",", ":")).encode()
+
+    @classmethod
+    def decode(cls, data: bytes) -> "InputSet":
+        """Raises ValueError on anything that `encode` cannot have written."""
+        tree = json.loads(data)
+        try:
+            for folders in tree.values():
+                for folder, files in folders.items():
+                    if "\0" in "".join([folder, *files, *files.values()]):
+                        raise ValueError("a NUL in a path")
+        except (AttributeError, TypeError):
+            raise ValueError("not a list of inputs") from None
+        return cls(tree)
+
+    def first_change(
+        self,
+        roots: Mapping[str, str],
+        digest_of: Callable[[str, str], str],
+        watch: Watch | None = None,
+    ) -> str | None:
+        """Say what no longer matches, or None. `watch` collects the stamps that were relied on.
+
+        `digest_of` gets a path and the digest that is expected of it.
+
+        A named root that `roots` lacks belongs to a toolchain or variable that this machine does
+        not have, and is passed over.
+        """
+        for root, folders in self.tree.items():
+            base = root if root.startswith("/") else roots.get(root)
+            if base is None:
+                continue
+            for folder, files in folders.items():
+                prefix = os.path.join(base, folder, "")
+                if watch is not None:
+                    _watch_folder(watch, prefix, files)
+                exists = os.access(prefix, os.F_OK)
+                for name, known in files.items():
+                    if known == ABSENT and not (exists and os.access(prefix + name, os.F_OK)):
+                        continue
+                    if (now := digest_of(prefix + name, known)) != known:
+                        return _describe(os.path.join(folder, name), base, known, now)
+        return None
+
+
+def _watch_folder(watch: Watch, prefix: str, files: Mapping[str, str]) -> None:
+    many = sum(digest == ABSENT for digest in files.values()) > _WATCHED_SINGLY
+    covered = many and watch.add_if_settled(prefix)
+    for name, digest in files.items():
+        # A dangling link can come alive without its folder changing.
+        if digest != ABSENT or not covered or os.path.islink(prefix + name):
+            watch.add(prefix + name)
+
+
+def _describe(path: str, base: str, known: str, now: str) -> str:
+    linked = path.endswith((".a", ".o", ".so", ".dylib", ".ld", ".map")) or ".so." in path
+    noun = "link input" if linked else "header"
+    if base == "/":
+        path, where = "/" + path, ""
+    else:
+        where = f" (in {base})"
+    if known == ABSENT:
+        return f"new {noun} {path} appeared on the search path{where}"
+    return f"{noun} {path} {'is gone' if now == ABSENT else 'changed'}{where}"

@@ -1,0 +1,1 @@
+"""Other frameworks' caches, kept in our store."""

@@ -1,0 +1,138 @@
+"""The second step of a look-up: which of a request's variants, if any, fits here and now."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelcache.differences import describe_change
+from kernelcache.inputs import InputSet
+from kernelcache.plan import Inputs, Keyed, Library
+from kernelcache.stamps import Stamps, Watch
+from kernelcache.store.disk import RecordFile, Store
+from kernelcache.store.files import Damaged
+from kernelcache.store.records import EXTRA, LIBRARY, Blob, Record
+
+# From the variant that came closest to fitting to the one that was furthest off.
+_CLOSENESS = ("damaged", "input", "toolchain", "machine", "new")
+
+
+@dataclass(frozen=True)
+class Miss:
+    category: str
+    reason: str
+
+
+NEW = Miss("new", "not built before")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """An entry whose files were whole a moment ago."""
+
+    store: Store
+    file: RecordFile
+    record: Record
+    inputs: Inputs
+    origin: str = "disk"
+
+    @property
+    def library(self) -> Library:
+        paths = {name: Path(self.store.blob_path(blob)) for name, blob in self.record.files.items()}
+        main = paths.pop(LIBRARY)
+        extras = {name.removeprefix(EXTRA): path for name, path in paths.items()}
+        return Library(main, extras=extras, metadata=self.record.metadata)
+
+
+def closest(misses: list[Miss]) -> Miss:
+    return min(misses, key=lambda miss: _CLOSENESS.index(miss.category), default=NEW)
+
+
+class Matcher:
+    """Takes no lock, starts no process and writes nothing."""
+
+    def __init__(self, stamps: Stamps) -> None:
+        self._stamps = stamps
+        self._system_sets: dict[Blob, InputSet] = {}
+        self._system_sets_checked: set[tuple[object, ...]] = set()
+        self._system_files_checked: dict[str, str] = {}
+
+    def find(self, store: Store, wanted: Keyed) -> Stored | Miss:
+        variants = store.variants(wanted.request)
+        if len(variants) > 1:  # One built for exactly this machine beats one that merely runs here.
+            variants.sort(key=lambda file: file.record is None or file.record.abi != wanted.abi)
+        misses = []
+        for file in variants:
+            found = self._examine(store, file, wanted)
+            if isinstance(found, Stored):
+                return found
+            misses.append(found)
+        return closest(misses)
+
+    def _examine(self, store: Store, file: RecordFile, wanted: Keyed) -> Stored | Miss:
+        if (record := file.record) is None:
+            return Miss("damaged", f"damaged: {file.problem}")
+        if miss := foreign(record, wanted):
+            return miss
+        try:
+            inputs = Inputs()
+            if blob := record.inputs.get("user"):
+                inputs.user = _read_inputs(store, blob)
+                if change := user_change(inputs.user, wanted, self._stamps):
+                    return Miss("input", change)
+            if (blob := record.inputs.get("system")) and wanted.missing_tool is None:
+                if blob not in self._system_sets:
+                    self._system_sets[blob] = _read_inputs(store, blob)
+                inputs.system = self._system_sets[blob]
+                if change := self._system_change(blob, wanted):
+                    return Miss("toolchain", change)
+            for blob in record.files.values():
+                store.check_blob(blob, self._stamps.digest)
+        except Damaged as error:
+            return Miss("damaged", f"damaged: {error}")
+        return Stored(store, file, record, inputs)
+
+    def _system_change(self, blob: Blob, wanted: Keyed) -> str | None:
+        inputs = self._system_sets[blob]
+        check = (blob, *map(wanted.roots.get, inputs.tree))
+        if check in self._system_sets_checked:
+            return None
+        change = inputs.first_change(wanted.roots, self._system_digest)
+        if change is None:
+            self._system_sets_checked.add(check)
+        return change
+
+    def _system_digest(self, path: str, expected: str) -> str:
+        if self._system_files_checked.get(path) != expected:
+            self._system_files_checked[path] = self._stamps.digest(path)
+        return self._system_files_checked[path]
+
+
+def user_change(
+    inputs: InputSet, wanted: Keyed, stamps: Stamps, watch: Watch | None = None
+) -> str | None:
+    return inputs.first_change(wanted.roots, lambda path, _: stamps.digest(path), watch)
+
+
+def foreign(record: Record, wanted: Keyed) -> Miss | None:
+    """Whether the record alone shows that it was built for another machine or by other tools."""
+    if record.abi != wanted.abi:
+        for name in sorted({*record.abi, *wanted.abi}):
+            built, here = record.abi.get(name, ""), wanted.abi.get(name, "")
+            if built != here and not (name in wanted.compatible and wanted.compatible[name](built)):
+                return Miss(
+                    "machine", f"built for another machine: {describe_change(name, built, here)}"
+                )
+    if wanted.missing_tool is None and record.toolchain != wanted.toolchain:
+        changes = [
+            describe_change(name, built, here)
+            for name in sorted({*record.toolchain, *wanted.toolchain})
+            if (built := record.toolchain.get(name, "")) != (here := wanted.toolchain.get(name, ""))
+        ]
+        return Miss("toolchain", "; ".join(changes))
+    return None
+
+
+def _read_inputs(store: Store, blob: Blob) -> InputSet:
+    try:
+        return InputSet.decode(store.read_blob(blob))
+    except ValueError as error:
+        raise Damaged(f"blob {blob.name[:12]}: {error}") from None

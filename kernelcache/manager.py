@@ -1,0 +1,145 @@
+"""`KernelCache`: the path from a spec to a loaded kernel.
+
+spec -> plan (`planning`) -> memory (`memory`) -> disk, layers, remote, or else build (`provider`)
+"""
+
+import os
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from kernelcache.differences import Explanation
+from kernelcache.entry import Entry, entry_of
+from kernelcache.errors import KernelCacheError, StoreError
+from kernelcache.forking import KeyedLocks
+from kernelcache.host import usable_cores
+from kernelcache.lookup import Stored
+from kernelcache.maintenance import Maintenance
+from kernelcache.memory import Memory, Slot
+from kernelcache.module import CacheInfo, Module
+from kernelcache.plan import Context, MemoryPlan, Plan
+from kernelcache.planning import Adapter, Planner
+from kernelcache.provider import Delivery, Provider, log
+from kernelcache.publishing import unstored_key
+from kernelcache.settings import read_settings
+from kernelcache.sources import Hook
+from kernelcache.spec import KernelSpec
+from kernelcache.stamps import Stamps, Watch
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+
+class KernelCache(Maintenance):
+    """Builds each kernel once. Safe to share among threads, and to go on using after a fork."""
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str] | None = None,
+        *,
+        adapters: Iterable[Adapter] = (),
+        hook: Hook | None = None,
+        **settings: object,
+    ) -> None:
+        environ = dict(os.environ)
+        self.settings = read_settings({"root": root, **settings}, environ)
+        self._memory = Memory()
+        self._provider = provider = Provider(self.settings, self._memory)
+        self.stats = provider.tally.stats
+        context = Context(
+            environ=environ,
+            timeout=self.settings.compile_timeout,
+            stamps=provider.stamps,
+            notes=provider.notes,
+            steps=provider,
+            load_support=lambda spec: self._load(spec, "support"),
+        )
+        self._planner = Planner(context, adapters, hook)
+        self._unsaved_stamps = Stamps()
+        self._loading = KeyedLocks()
+        self._pools: dict[int, ThreadPoolExecutor] = {}
+        weakref.finalize(self, _flush, provider, os.getpid())
+
+    def load(self, spec: KernelSpec) -> Module:
+        """The kernel, from memory, from a store, or built now. A memory hit is the same object."""
+        module = self._memory.recall(spec)
+        if module is None:
+            return self._load(spec, "kernel")
+        self.stats.memory_hits += 1
+        return module
+
+    def submit(self, spec: KernelSpec) -> "Future[Module]":
+        """`load` in the background. As many run at once as there are cores."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        # A forked child has its parent's pool, but none of its threads.
+        if (pid := os.getpid()) not in self._pools:
+            self._pools.setdefault(pid, ThreadPoolExecutor(usable_cores(), "kernelcache"))
+        return self._pools[pid].submit(self.load, spec)
+
+    def build(self, spec: KernelSpec) -> Entry:
+        """Store the kernel without loading it, which needs no device. Raises if it cannot."""
+        plan = self._planner.plan(spec, Watch())
+        if isinstance(plan, MemoryPlan):
+            raise StoreError(
+                f"there is nothing to store for {plan.label.name}: the {plan.label.backend} "
+                "backend compiles in the process and has no library file, so it is cached in "
+                "memory only; use load()"
+            )
+        with self._loading.hold(plan.request):
+            stored = self._provider.build(plan)
+        for helper in plan.support:
+            self._build_support(helper)
+        return entry_of(stored.store, stored.file)
+
+    def explain(self, spec: KernelSpec) -> Explanation:
+        """Whether `load` would hit, and otherwise what differs from the nearest entry."""
+        plan = self._planner.plan(spec, Watch())
+        if slot := self._memory.match(plan, self._stamps_for(plan)):
+            return Explanation(True, "in memory", slot.module.cache_info.key)
+        if isinstance(plan, MemoryPlan):
+            return Explanation(False, f"not compiled yet; {plan.label.backend} is memory-only")
+        found = self._provider.look_up(plan)
+        if isinstance(found, Stored):
+            return Explanation(True, f"stored in {found.store.root}", found.record.key)
+        return Explanation(False, self._provider.reason(plan, found, limit=None))
+
+    def _load(self, spec: KernelSpec, kind: str) -> Module:
+        watch = Watch()
+        plan = self._planner.plan(spec, watch, kind)
+        with self._loading.hold(plan.request):
+            if slot := self._memory.match(plan, self._stamps_for(plan), watch):
+                self._memory.shortcut(spec, watch, slot)
+                self.stats.memory_hits += kind == "kernel"
+                return self._memory.use(slot)
+
+            got = self._provider.load(plan) if isinstance(plan, Plan) else self._compile(plan)
+            label = got.stored.record if got.stored else plan.label
+            info = CacheInfo(got.key, label.target, label.backend, got.origin, got.library_path)
+            slot = Slot(Module(got.loaded, info, spec.functions), plan, got.inputs.user, got.stored)
+            if not got.inputs.untracked:
+                self._memory.add(slot)
+                if not slot.inputs:  # Otherwise the next load, through `match`, fills the watch.
+                    self._memory.shortcut(spec, watch, slot)
+            return slot.module
+
+    def _compile(self, plan: MemoryPlan) -> Delivery:
+        loaded, inputs = plan.compile()
+        self.stats.builds += 1
+        return Delivery(loaded, unstored_key(plan, inputs), inputs)
+
+    def _stamps_for(self, plan: Plan | MemoryPlan) -> Stamps:
+        return self._provider.stamps if isinstance(plan, Plan) else self._unsaved_stamps
+
+    def _build_support(self, spec: KernelSpec) -> None:
+        try:
+            plan = self._planner.plan(spec, Watch(), "support")
+            assert isinstance(plan, Plan)
+            self._provider.build(plan)
+        except KernelCacheError as error:  # Kernels run without their helpers, only slower.
+            log.info("%s is not stored: %s", spec.name, error)
+
+
+def _flush(provider: Provider, pid: int) -> None:
+    if os.getpid() == pid:
+        provider.flush()

@@ -1,0 +1,70 @@
+"""The memory tier. It holds what this cache has loaded, and touches no file of the store."""
+
+import time
+from dataclasses import dataclass
+
+from kernelcache.inputs import InputSet
+from kernelcache.key import RequestId
+from kernelcache.lookup import Stored, user_change
+from kernelcache.module import Module
+from kernelcache.plan import Keyed
+from kernelcache.spec import KernelSpec
+from kernelcache.stamps import Stamps, Watch
+
+
+@dataclass
+class Slot:
+    module: Module
+    wanted: Keyed
+    inputs: InputSet
+    stored: Stored | None
+    used_ns: int = 0
+    """When it last gave a hit that the store's order of use does not yet show."""
+
+
+class Memory:
+    def __init__(self) -> None:
+        self._by_spec: dict[KernelSpec, tuple[Watch, Slot]] = {}
+        self._by_request: dict[RequestId, list[Slot]] = {}
+        self._used: list[Slot] = []
+
+    def recall(self, spec: KernelSpec) -> Module | None:
+        """The fast way: the same spec as before, and no stamp behind it has moved."""
+        known = self._by_spec.get(spec)
+        if known is None or not known[0].holds():
+            return None
+        return self.use(known[1])
+
+    def match(self, wanted: Keyed, stamps: Stamps, watch: Watch | None = None) -> Slot | None:
+        """The sure way: the same request, and inputs with the same content."""
+        for slot in reversed(self._by_request.get(wanted.request, ())):
+            same_tools = (slot.wanted.toolchain, slot.wanted.abi) == (wanted.toolchain, wanted.abi)
+            if same_tools and user_change(slot.inputs, wanted, stamps, watch) is None:
+                return slot
+        return None
+
+    def add(self, slot: Slot) -> None:
+        self._by_request.setdefault(slot.wanted.request, []).append(slot)
+
+    def shortcut(self, spec: KernelSpec, watch: Watch, slot: Slot) -> None:
+        """Let `recall` answer for `spec` while `watch` holds."""
+        if watch.reliable:
+            self._by_spec[spec] = (watch, slot)
+
+    def use(self, slot: Slot) -> Module:
+        if not slot.used_ns and slot.stored is not None:
+            self._used.append(slot)
+        slot.used_ns = time.time_ns()
+        return slot.module
+
+    def take_uses(self) -> list[tuple[Stored, int]]:
+        """The entries that gave memory hits since the last call, and when."""
+        slots, self._used = self._used, []
+        uses = [(slot.stored, slot.used_ns) for slot in slots if slot.stored is not None]
+        for slot in slots:
+            slot.used_ns = 0
+        return uses
+
+    def clear(self) -> None:
+        self._by_spec.clear()
+        self._by_request.clear()

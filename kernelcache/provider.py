@@ -1,0 +1,281 @@
+"""From a plan to its files: disk, layers, then lock, look again, build and publish."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+from kernelcache import differences, publishing
+from kernelcache.errors import CacheMiss, LoadError, StoreError, ToolchainError
+from kernelcache.key import entry_key
+from kernelcache.lookup import NEW, Matcher, Miss, Stored, closest
+from kernelcache.memory import Memory
+from kernelcache.plan import Built, Inputs, Keyed, Loaded, Plan, Step
+from kernelcache.scratch import Scratch, sweep_abandoned
+from kernelcache.settings import Settings
+from kernelcache.stamps import Stamps
+from kernelcache.stats import Tally
+from kernelcache.store.disk import Store
+from kernelcache.store.files import Damaged
+from kernelcache.store.locks import build_lock
+from kernelcache.store.notes import LocalNotes
+from kernelcache.store.records import Record
+from kernelcache.trust import Trust, Warnings
+
+log = logging.getLogger("kernelcache")
+
+T = TypeVar("T")
+
+# How many records a logged miss compares itself with, to stay within some 50 ms. `explain` has no
+# such bound.
+_NEAREST_SEARCH_LIMIT = 1000
+
+
+@dataclass(frozen=True)
+class Private:
+    """A fresh build in its own folder, for when the store cannot supply it."""
+
+    built: Built
+    scratch: Scratch
+    why: str
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """A loaded kernel, and where it came from."""
+
+    loaded: Loaded
+    key: str
+    inputs: Inputs
+    origin: str = "built"
+    library_path: Path | None = None
+    stored: Stored | None = None
+
+
+class Provider:
+    """Owns a cache's stores. It also serves backends as their `plan.Steps`."""
+
+    def __init__(self, settings: Settings, memory: Memory) -> None:
+        self.settings = settings
+        self.store = Store(settings.root)
+        self.layers = [Store(layer) for layer in settings.layers]
+        self.trust = Trust(settings)
+        self.warnings = Warnings()
+        self.notes = LocalNotes(self.store, lambda: self.trust.objection(self.store) is None)
+        self.stamps = Stamps(self.notes)
+        self.matcher = Matcher(self.stamps)
+        self.tally = Tally(self.notes)
+        self._memory = memory
+        self._swept = False
+
+    def load(self, plan: Plan) -> Delivery:
+        return self._provide(plan, lambda product: _load(plan, product), self.settings.on_miss)
+
+    def build(self, step: Step) -> Stored:
+        """Raises StoreError unless the product ends up in a store. `on_miss` does not apply."""
+
+        def stored_only(product: Stored | Private) -> Stored:
+            if isinstance(product, Private):
+                raise StoreError(f"{step.label.name} was built but not stored: {product.why}")
+            return product
+
+        return self._provide(step, stored_only, quiet=True)
+
+    def obtain(self, step: Step, folder: Path) -> Built:
+        def copied(product: Stored | Private) -> Built:
+            if isinstance(product, Stored):
+                return Built(publishing.private_copy(product, folder), product.inputs)
+            library = publishing.secure(product.built.library, folder, step.label.backend)
+            return replace(product.built, library=library)
+
+        return self._provide(step, copied)
+
+    def shared(self, step: Step, *, build: bool) -> Built | None:
+        found: Stored | Miss | None = self.look_up(step)
+        if isinstance(found, Stored):
+            self.touch(found)
+        elif build:
+            found = self._provide(step, lambda p: p if isinstance(p, Stored) else None, quiet=True)
+        return Built(found.library, found.inputs) if isinstance(found, Stored) else None
+
+    def look_up(self, wanted: Keyed) -> Stored | Miss:
+        misses = []
+        for store in self.readable():
+            found = self.matcher.find(store, wanted)
+            if isinstance(found, Stored):
+                self.stamps.save()
+                return found
+            misses.append(found)
+        return closest(misses)
+
+    def readable(self) -> Iterator[Store]:
+        for store in (self.store, *self.layers):
+            if objection := self.trust.objection(store):
+                self.warnings.once(store.root, objection)
+            else:
+                yield store
+
+    def reason(self, wanted: Keyed, miss: Miss, limit: int | None = _NEAREST_SEARCH_LIMIT) -> str:
+        """The fullest account of a miss. This may read many records."""
+        if untracked := self.notes.read("untracked", wanted.request):
+            return f"it cannot be stored: {untracked}"
+        if miss != NEW:
+            return miss.reason
+        return differences.from_nearest(wanted, islice(self._records(), limit)) or miss.reason
+
+    def report_hit(self, found: Stored) -> None:
+        self.touch(found)
+        if found.record.kind == "kernel":
+            self.tally.hit(found.origin, found.record.seconds)
+
+    def report_miss(self, wanted: Keyed, miss: Miss, on_miss: str) -> None:
+        """Count and log a miss. Raises if `on_miss` forbids a build, or a tool for it is absent."""
+        label, tool = wanted.label, wanted.missing_tool
+        level = logging.WARNING if on_miss == "warn" else logging.INFO
+        if label.kind == "kernel":
+            untracked = self.notes.read("untracked", wanted.request)
+            self.tally.miss("untracked" if untracked else miss.category)
+        else:
+            level = logging.DEBUG
+        if on_miss == "error" or tool or log.isEnabledFor(level):
+            message = f"{label.name} ({label.target}) is not cached: {self.reason(wanted, miss)}"
+            if on_miss == "error":
+                raise CacheMiss(f"{message}; warm the cache first, or set on_miss to build")
+            if tool:
+                raise ToolchainError(f"{tool}\n{message}") from tool
+            log.log(level, "%s", message)
+
+    @contextmanager
+    def claim(self, wanted: Keyed, on_miss: str) -> Iterator[Stored | Miss]:
+        """Yield the entry; or else a reported Miss, while holding the lock on building it."""
+        found = self.look_up(wanted)
+        if isinstance(found, Miss) and (on_miss == "error" or wanted.missing_tool):
+            self.report_miss(wanted, found, on_miss)
+        looked_unlocked = False
+        while isinstance(found, Miss):
+            with self._lock(wanted) as waited:
+                # After a first wait, look again outside the lock, so that all waiters do at once.
+                if looked_unlocked or not waited:
+                    found = self.look_up(wanted)
+                    if isinstance(found, Miss):
+                        self.report_miss(wanted, found, on_miss)
+                        yield found
+                        return
+                    break
+            found, looked_unlocked = self.look_up(wanted), True
+        yield found
+
+    def _lock(self, wanted: Keyed) -> AbstractContextManager[bool]:
+        if self.trust.objection(self.store):
+            return nullcontext(False)
+        name = entry_key(wanted.request, wanted.toolchain, wanted.abi, {})
+        return build_lock(self.store, name, wanted.label.name)
+
+    def publish(self, wanted: Keyed, built: Built, seconds: float, quiet: bool) -> Stored | str:
+        """Store a build, or else say why not (with a warning, unless `quiet`)."""
+        name, topic = wanted.label.name, self.store.root
+        if why := built.inputs.untracked:
+            self.notes.write("untracked", wanted.request, why)
+            topic, quiet = why, quiet or wanted.label.kind != "kernel"
+        elif not (why := self.trust.objection(self.store)):
+            try:
+                self.flush()
+                stored = publishing.publish(
+                    self.store, wanted, built, seconds, self.settings.max_size
+                )
+            except StoreError as error:
+                why = str(error)
+            except OSError as error:
+                why = (
+                    f"cannot write to {self.store.root} ({error.strerror}); "
+                    "set root (KERNELCACHE_DIR) to a writable folder with free space"
+                )
+            else:
+                if self.notes.read("untracked", wanted.request):
+                    self.notes.write("untracked", wanted.request, None)
+                self.stamps.save()
+                return stored
+        if not quiet:
+            self.warnings.once(topic, f"{name} was built but not stored: {why}")
+        return why
+
+    def flush(self) -> None:
+        """Let the store know of memory hits, so that it does not evict what is in steady use."""
+        for stored, when_ns in self._memory.take_uses():
+            self.touch(stored, when_ns)
+        self.tally.flush()
+
+    def touch(self, found: Stored, when_ns: int | None = None) -> None:
+        if found.store is self.store:  # Layers are never written.
+            self.store.touch(found.record, when_ns)
+
+    def _provide(
+        self,
+        step: Step,
+        use: Callable[[Stored | Private], T],
+        on_miss: str = "build",
+        *,
+        quiet: bool = False,
+    ) -> T:
+        """Hand the step's product to `use`, which raises Damaged if stored files have just gone."""
+        with ExitStack() as cleanup:
+            with self.claim(step, on_miss) as found:
+                if isinstance(found, Miss):
+                    stored, private = self._build(step, cleanup, quiet)
+            if isinstance(found, Stored):
+                try:
+                    result = use(found)
+                except Damaged as error:
+                    self.report_miss(step, Miss("damaged", f"damaged: {error}"), on_miss)
+                    stored, private = self._build(step, cleanup, quiet)
+                else:
+                    self.report_hit(found)
+                    return result
+            if stored is not None:
+                with suppress(Damaged):
+                    return use(stored)
+            return use(private)
+
+    def _build(self, step: Step, cleanup: ExitStack, quiet: bool) -> tuple[Stored | None, Private]:
+        if not self._swept:
+            self._swept = True
+            sweep_abandoned()
+        folder = cleanup.enter_context(Scratch())
+        started = time.monotonic()
+        built = step.build(folder.path)
+        built.library = publishing.secure(built.library, folder.path, step.label.backend)
+        seconds = time.monotonic() - started
+        if step.label.kind == "kernel":
+            self.tally.build(seconds)
+        result = self.publish(step, built, seconds, quiet)
+        if isinstance(result, Stored):
+            return result, Private(built, folder, "it was removed as soon as it was stored")
+        return None, Private(built, folder, result)
+
+    def _records(self) -> Iterator[Record]:
+        return (file.record for store in self.readable() for file in store.scan() if file.record)
+
+
+def _load(plan: Plan, product: Stored | Private) -> Delivery:
+    if isinstance(product, Private):
+        library, inputs = product.built.library, product.built.inputs
+        product.scratch.keep()
+        key = publishing.unstored_key(plan, inputs)
+        return Delivery(plan.load(library), key, inputs, library_path=library.path)
+
+    library = product.library
+    try:
+        loaded = plan.load(library)
+    except LoadError:
+        # A prune may have taken the file since it was checked, or the store may be mounted noexec.
+        with Scratch() as scratch:
+            library = publishing.private_copy(product, scratch.path)
+            loaded = plan.load(library)
+            scratch.keep()
+    return Delivery(
+        loaded, product.record.key, product.inputs, product.origin, library.path, product
+    )

@@ -1,0 +1,127 @@
+"""File hashes, with stamps to save rehashing.
+
+Content decides. A stamp (size, inode, mtime, ctime) only vouches that a file still has the content
+it had when it was hashed, and only once the file is older than any filesystem's clock step.
+"""
+
+import hashlib
+import os
+import stat
+import time
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
+
+Stamp: TypeAlias = tuple[int, int, int, int]
+
+# FAT and some network filesystems count in whole seconds or in twos, so a younger file can change
+# again without its stamp changing.
+SETTLE_NS = 2_000_000_000
+
+ABSENT = ""
+"""The digest of a path that holds no readable regular file."""
+
+
+class Notes(Protocol):
+    """Disposable JSON values that outlive the process. Any of them may be lost at any time."""
+
+    def read(self, topic: str, name: str) -> Any: ...
+    def write(self, topic: str, name: str, value: Any) -> None: ...
+
+
+def stamp_of(status: os.stat_result) -> Stamp:
+    return (status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def stamp(path: str) -> Stamp | None:
+    try:
+        return stamp_of(os.stat(path))
+    except OSError:
+        return None
+
+
+def hash_file(path: str) -> str:
+    with open(path, "rb", buffering=0) as file:
+        hasher = hashlib.sha256()
+        while chunk := file.read(1 << 16):
+            hasher.update(chunk)
+        return hasher.hexdigest()
+
+
+class Stamps:
+    """Hashes files, each at most once while it is unchanged; once per machine, given `notes`."""
+
+    def __init__(self, notes: Notes | None = None, clock: Callable[[], int] = time.time_ns) -> None:
+        self._notes = notes
+        self._clock = clock
+        self._folders: dict[str, dict[str, list[Any]]] = {}
+        self._unsaved: set[str] = set()
+
+    def digest(self, path: str) -> str:
+        """The SHA-256 of the file's content, or `ABSENT`."""
+        try:
+            status = os.stat(path)
+            if not stat.S_ISREG(status.st_mode):
+                return ABSENT
+            current = stamp_of(status)
+            folder, _, name = path.rpartition("/")
+            table = self._table(folder)
+            if (known := table.get(name)) and tuple(known[:4]) == current:
+                return str(known[4])
+            settled = self._clock() - status.st_ctime_ns > SETTLE_NS
+            digest = hash_file(path)
+        except OSError:
+            return ABSENT
+        if settled and stamp(path) == current:
+            table[name] = [*current, digest]
+            self._unsaved.add(folder)
+        return digest
+
+    def save(self) -> None:
+        while self._notes is not None and self._unsaved:
+            try:
+                folder = self._unsaved.pop()
+            except KeyError:  # Another thread took the last one.
+                return
+            self._notes.write("stamps", folder, self._folders[folder].copy())
+
+    def _table(self, folder: str) -> dict[str, list[Any]]:
+        if (table := self._folders.get(folder)) is None:
+            saved = self._notes.read("stamps", folder) if self._notes else None
+            table = self._folders.setdefault(folder, saved or {})
+        return table
+
+
+class Watch:
+    """The stamps behind one answer. While none moves, the answer stands without reading a file.
+
+    Add a path before reading it, so that a change in between shows.
+    """
+
+    def __init__(self) -> None:
+        self.reliable = True
+        self._stamps: dict[str, Stamp | None] = {}
+        self._conditions: list[Callable[[], bool]] = []
+
+    def add(self, path: str) -> None:
+        if not self.add_if_settled(path):
+            self.reliable = False
+
+    def add_if_settled(self, path: str) -> bool:
+        current = stamp(path)
+        if current is not None and time.time_ns() - current[3] <= SETTLE_NS:
+            return False
+        self._stamps.setdefault(path, current)
+        return True
+
+    def require(self, condition: Callable[[], bool]) -> None:
+        """Make the answer depend on something that is not a file."""
+        self._conditions.append(condition)
+
+    def holds(self) -> bool:
+        for path, known in self._stamps.items():
+            if known is None:
+                if os.access(path, os.F_OK):  # Cheaper than the exception of a failed stat.
+                    return False
+            elif stamp(path) != known:
+                return False
+        return not self._conditions or all(condition() for condition in self._conditions)

@@ -1,0 +1,63 @@
+"""Counts of hits and misses: of one cache object, and of all processes that share a root."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from kernelcache.store.notes import LocalNotes
+
+
+@dataclass
+class Stats:
+    memory_hits: int = 0
+    disk_hits: int = 0
+    remote_hits: int = 0
+    builds: int = 0
+
+
+class Tally:
+    """Memory hits only raise a number, which is written with the next other event, or at exit."""
+
+    def __init__(self, notes: LocalNotes) -> None:
+        self.stats = Stats()
+        self._notes = notes
+        self._memory_hits_written = 0
+        self._uses_disk = False
+
+    def hit(self, origin: str, build_seconds: float) -> None:
+        if origin == "remote":
+            self.stats.remote_hits += 1
+        else:
+            self.stats.disk_hits += 1
+        self._write({f"{origin}_hits": 1, "saved_ms": round(build_seconds * 1000)})
+
+    def miss(self, category: str) -> None:
+        self._write({f"miss.{category}": 1})
+
+    def build(self, seconds: float) -> None:
+        self.stats.builds += 1
+        self._write({"builds": 1, "built_ms": round(seconds * 1000)})
+
+    def flush(self) -> None:
+        if self._uses_disk and self.stats.memory_hits > self._memory_hits_written:
+            self._write({})
+
+    def _write(self, events: dict[str, int]) -> None:
+        self._uses_disk = True
+        if (unwritten := self.stats.memory_hits - self._memory_hits_written) > 0:
+            self._memory_hits_written += unwritten
+            events["memory_hits"] = unwritten
+        self._notes.count(events)
+
+
+def summarize(totals: Counter[str]) -> dict[str, object]:
+    """The shared totals, as `kernelcache stats --json` shows them."""
+    misses = {
+        n.removeprefix("miss."): c for n, c in sorted(totals.items()) if n.startswith("miss.")
+    }
+    return {
+        **{name: totals[name] for name in ("memory_hits", "disk_hits", "remote_hits", "builds")},
+        "misses": sum(misses.values()),
+        "misses_by_reason": misses,
+        "build_seconds": totals["built_ms"] / 1000,
+        "saved_seconds": totals["saved_ms"] / 1000,
+    }

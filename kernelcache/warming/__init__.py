@@ -1,0 +1,1 @@
+"""Building many kernels ahead of time."""

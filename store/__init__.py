@@ -1,0 +1,1 @@
+"""Records, blobs, locks and eviction. Nothing here knows a backend."""

@@ -1,0 +1,203 @@
+"""One cache root on disk.
+
+    ROOT/CACHEDIR.TAG
+    ROOT/v1/records/RE/REQUEST/KEY.json   one file per variant; its mtime is the last use
+    ROOT/v1/blobs/SH/SHA256.suffix        named by content, never modified
+    ROOT/v1/usage                         see `eviction`
+    ROOT/v1/tmp/ locks/ local/            staging, lock files, disposable notes
+
+Every file appears by rename, blobs before the record that names them, and none is rewritten. So
+readers take no lock, two writers cannot lose each other's variant, and a crash leaves only litter.
+"""
+
+import os
+import re
+import stat
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from hashlib import sha256
+from typing import NamedTuple
+
+from kernelcache.errors import StoreError
+from kernelcache.key import RequestId
+from kernelcache.stamps import hash_file
+from kernelcache.store import files
+from kernelcache.store.files import Damaged
+from kernelcache.store.records import MAX_RECORD_BYTES, MAX_VARIANTS, SUFFIX, Blob, Record
+
+FORMAT = "v1"
+SHARD_NAME = re.compile(r"[0-9a-f]{2}")
+REQUEST_NAME = re.compile(r"[0-9a-f]{64}")
+RECORD_NAME = re.compile(r"[0-9a-f]{64}\.json")
+
+# Hashing this much costs about as much as reading the stamp that would excuse it.
+_ALWAYS_HASHED_BYTES = 128 * 1024
+# The signature is fixed by https://bford.info/cachedir/
+_TAG = b"Signature: 8a477f597d28d172789f06886806bc55\n# A kernelcache store; safe to delete.\n"
+
+
+class RecordFile(NamedTuple):
+    path: str
+    size: int
+    last_used: float
+    record: Record | None
+    problem: str = ""
+    """Why `record` is None."""
+
+
+class Store:
+    """Reading creates nothing. Writing methods raise OSError, and need `prepare` first."""
+
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        self.root = os.fspath(root)
+        self.base = os.path.join(self.root, FORMAT)
+        self.records, self.blobs, self.staging, self.locks, self.local = (
+            f"{self.base}/{name}" for name in ("records", "blobs", "tmp", "locks", "local")
+        )
+
+    def distrust(self) -> str | None:
+        """Why someone else could have planted a binary here, if they could."""
+        for folder in (self.root, self.base, self.records, self.blobs, self.local):
+            try:
+                status = os.stat(folder)
+            except OSError:
+                continue
+            if status.st_mode & stat.S_IWOTH:
+                return f"{folder} is world-writable"
+            if status.st_uid not in (0, os.geteuid()):
+                return f"{folder} belongs to another user (uid {status.st_uid})"
+        return None
+
+    def prepare(self) -> None:
+        if not os.path.isdir(self.base):
+            files.make_folders(self.root)
+            # The tag makes backup tools skip a folder, so it stays off one with other files in it.
+            shared = set(os.listdir(self.root)) - {FORMAT, "CACHEDIR.TAG"}
+            files.make_folders(self.staging)
+            with files.staged(self.staging, [_TAG], durable=False) as tag:
+                os.replace(tag, f"{self.base if shared else self.root}/CACHEDIR.TAG")
+        for folder in (self.staging, self.locks, self.local):
+            files.make_folders(folder)
+
+    def blob_path(self, blob: Blob) -> str:
+        return f"{self.blobs}/{blob.name[:2]}/{blob.name}"
+
+    def read_blob(self, blob: Blob) -> bytes:
+        try:
+            data = files.read(self.blob_path(blob), blob.size)
+        except OSError as error:
+            raise Damaged(f"blob {blob.name[:12]}: {error.strerror}") from None
+        if sha256(data).hexdigest() != blob.digest:
+            raise Damaged(f"blob {blob.name[:12]} does not match its checksum")
+        return data
+
+    def check_blob(self, blob: Blob, digest_of: Callable[[str], str] = hash_file) -> None:
+        """Raise Damaged unless the blob is whole. `digest_of` may answer from a stamp."""
+        if blob.size <= _ALWAYS_HASHED_BYTES:
+            self.read_blob(blob)
+            return
+        path = self.blob_path(blob)
+        try:
+            whole = os.stat(path).st_size == blob.size and digest_of(path) == blob.digest
+        except OSError as error:
+            raise Damaged(f"blob {blob.name[:12]}: {error.strerror}") from None
+        if not whole:
+            raise Damaged(f"blob {blob.name[:12]} does not match its checksum")
+
+    def put_bytes(self, data: bytes, suffix: str) -> Blob:
+        blob = Blob(sha256(data).hexdigest() + suffix, len(data))
+        return blob if self.has_blob(blob) else self.put_chunks([data], suffix)
+
+    def put_chunks(self, chunks: Iterable[bytes], suffix: str, expect: Blob | None = None) -> Blob:
+        """Store a stream. With `expect`, raise Damaged and store nothing unless it is that blob."""
+        hasher = sha256()
+
+        def hashed() -> Iterator[bytes]:
+            for chunk in chunks:
+                hasher.update(chunk)
+                yield chunk
+
+        with files.staged(self.staging, hashed()) as path:
+            name = hasher.hexdigest() + (suffix if SUFFIX.fullmatch(suffix) else "")
+            blob = Blob(name, os.stat(path).st_size)
+            if expect is not None and blob != expect:
+                raise Damaged(f"blob {expect.name[:12]} does not match its checksum")
+            if not self.has_blob(blob):
+                files.move_into_place(path, self.blob_path(blob))
+        return blob
+
+    def has_blob(self, blob: Blob) -> bool:
+        try:
+            self.check_blob(blob)
+        except Damaged:
+            return False
+        return True
+
+    def record_path(self, record: Record) -> str:
+        return f"{self._request_folder(record.request)}/{record.key}.json"
+
+    def variants(self, request: RequestId) -> list[RecordFile]:
+        """The records of one request, most recently used first."""
+        folder = self._request_folder(request)
+        try:
+            names = os.listdir(folder)
+        except OSError:  # Absent, or as good as: the caller builds, and the store then says why.
+            return []
+        found = [self._read(f"{folder}/{name}") for name in names if RECORD_NAME.fullmatch(name)]
+        return sorted(filter(None, found), key=lambda file: -file.last_used)
+
+    def scan(self, progress: Callable[[float], None] | None = None) -> Iterator[RecordFile]:
+        """Every record, damaged ones included. `progress` gets the fraction done."""
+        shards = files.children(self.records, SHARD_NAME, folders=True)
+        for done, shard in enumerate(shards, 1):
+            for folder in files.children(shard.path, REQUEST_NAME, folders=True):
+                yield from self.variants(RequestId(folder.name))
+            if progress is not None:
+                progress(done / len(shards))
+
+    def put_record(self, record: Record) -> int:
+        """Make an entry visible. Returns the size of its record."""
+        data = record.encode()
+        if len(data) > MAX_RECORD_BYTES:
+            raise StoreError(
+                f"the record of {record.name} has {len(data):,} bytes, over the limit of "
+                f"{MAX_RECORD_BYTES:,}; store large data as an extra file, not as metadata"
+            )
+        path = self.record_path(record)
+        with files.staged(self.staging, [data]) as staged:
+            files.move_into_place(staged, path)
+        self.touch(record)
+        others = [file for file in self.variants(record.request) if file.path != path]
+        for index, other in enumerate(others, 1):
+            if other.record is None or index >= MAX_VARIANTS:
+                files.discard(other.path)
+        return len(data)
+
+    def touch(self, record: Record, when_ns: int | None = None) -> None:
+        """Mark an entry as used, where that is possible."""
+        path, now = self.record_path(record), when_ns or time.time_ns()
+        try:
+            # The filesystem's own "now" is too coarse to order two quick uses.
+            os.utime(path, ns=(now, now))
+        except OSError:
+            with suppress(OSError):
+                os.utime(path)  # All that a group member who is not the owner may do.
+
+    def _request_folder(self, request: RequestId) -> str:
+        return f"{self.records}/{request[:2]}/{request}"
+
+    def _read(self, path: str) -> RecordFile | None:
+        size, last_used = 0, 0.0
+        try:
+            status = os.stat(path)
+            size, last_used = status.st_size, status.st_mtime
+            record = Record.decode(files.read(path, MAX_RECORD_BYTES))
+            if self.record_path(record) != path:
+                raise Damaged("it describes another entry")
+        except FileNotFoundError:
+            return None
+        except (OSError, Damaged) as error:
+            problem = f"record {os.path.basename(path)[:12]}: {getattr(error, 'strerror', error)}"
+            return RecordFile(path, size, last_used, None, problem)
+        return RecordFile(path, size, last_used, record)

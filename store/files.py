@@ -1,0 +1,139 @@
+"""The few ways in which the store touches a file."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from hashlib import sha256
+from typing import Any
+
+# The umask applies on top. Nothing is ever world-writable, or the next process would distrust it.
+FILE_MODE = 0o664
+FOLDER_MODE = 0o775
+
+_SEAL_START = b'{"sha256":"'
+_SEAL_MIDDLE = b'","body":'
+_BODY_AT = len(_SEAL_START) + 64 + len(_SEAL_MIDDLE)
+
+# A concurrent prune removes empty folders, and can do so between our mkdir and our rename.
+_RENAME_ATTEMPTS = 5
+
+
+class Damaged(Exception):
+    """A stored file is missing, unreadable or not what was written. Callers treat it as a miss."""
+
+
+def seal(value: Any) -> bytes:
+    """JSON that carries its own checksum: `{"sha256":"<hash of BODY>","body":BODY}`."""
+    body = json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False).encode()
+    return b"".join([_SEAL_START, sha256(body).hexdigest().encode(), _SEAL_MIDDLE, body, b"}"])
+
+
+def unseal(data: bytes) -> Any:
+    body = data[_BODY_AT:-1]
+    head = _SEAL_START + sha256(body).hexdigest().encode() + _SEAL_MIDDLE
+    if not (data.startswith(head) and data.endswith(b"}")):
+        raise Damaged("it does not match its checksum")
+    try:
+        return json.loads(body.decode())
+    except (ValueError, RecursionError) as error:
+        raise Damaged(f"it is not JSON: {error}") from None
+
+
+def read(path: str, limit: int) -> bytes:
+    """Raises OSError, or Damaged past `limit`. A FIFO in a file's place does not block it."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        size = os.fstat(descriptor).st_size
+        if size > limit:
+            raise Damaged(f"its {size:,} bytes are over the limit of {limit:,}")
+        data = os.read(descriptor, size)
+        while len(data) < size and (more := os.read(descriptor, size - len(data))):
+            data += more
+        return data
+    finally:
+        os.close(descriptor)
+
+
+def make_folders(path: str) -> None:
+    """Like `os.makedirs`, but with our mode on every level."""
+    try:
+        os.mkdir(path, FOLDER_MODE)
+    except FileNotFoundError:
+        make_folders(os.path.dirname(path))
+        with suppress(FileExistsError):
+            os.mkdir(path, FOLDER_MODE)
+    except FileExistsError:
+        pass
+
+
+@contextmanager
+def staged(folder: str, chunks: Iterable[bytes], *, durable: bool = True) -> Iterator[str]:
+    """A complete private file in `folder`, removed on exit unless it was moved into place."""
+    path = f"{folder}/{os.urandom(16).hex()}.tmp"
+    try:
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, FILE_MODE), "wb") as file:
+            file.writelines(chunks)
+            file.flush()
+            if durable:
+                os.fsync(file.fileno())
+        yield path
+    finally:
+        discard(path)
+
+
+def move_into_place(source: str, destination: str) -> None:
+    for attempts_left in reversed(range(_RENAME_ATTEMPTS)):
+        try:
+            make_folders(os.path.dirname(destination))
+            os.replace(source, destination)
+        except FileNotFoundError:
+            if not attempts_left:
+                raise
+        else:
+            return
+
+
+def append(path: str, data: bytes) -> int:
+    """Add to a file that many processes add to. Returns its new size."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, FILE_MODE)
+    try:
+        os.write(descriptor, data)
+        return os.lseek(descriptor, 0, os.SEEK_CUR)
+    finally:
+        os.close(descriptor)
+
+
+def discard(path: str) -> None:
+    """Remove a file whose survival would harm nothing."""
+    with suppress(OSError):
+        os.unlink(path)
+
+
+def children(
+    folder: str, name: re.Pattern[str], *, folders: bool = False
+) -> list[os.DirEntry[str]]:
+    """The files (or folders) in `folder` with names of ours. A link never counts as a folder."""
+    try:
+        with os.scandir(folder) as listing:
+            return [
+                child
+                for child in listing
+                if name.fullmatch(child.name) and child.is_dir(follow_symlinks=False) == folders
+            ]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def statuses(folder: str, name: re.Pattern[str]) -> Iterator[tuple[str, os.stat_result]]:
+    """Like `children`, with each file's path and status."""
+    for child in children(folder, name):
+        with suppress(FileNotFoundError):
+            yield child.path, child.stat(follow_symlinks=False)
+
+
+def chunks_of(path: str | os.PathLike[str]) -> Iterator[bytes]:
+    with open(path, "rb", buffering=0) as file:
+        while chunk := file.read(1 << 18):
+            yield chunk
