@@ -1,0 +1,25 @@
+"""The `ctypes` backend."""
+
+from collections.abc import Sequence
+
+from kernelcache.adapters.native.backend import Glue, NativeBackend, Support
+from kernelcache.adapters.symbols import check_function_name
+from kernelcache.forking import no_fork
+from kernelcache.plan import Library, Loaded, Request
+
+
+class Ctypes(NativeBackend):
+    def support(self, request: Request) -> Support:
+        for name in request.spec.functions:
+            check_function_name(name)
+        return Support()
+
+    def glue(self, request: Request) -> Sequence[Glue]:
+        with no_fork:
+            from kernelcache.adapters.native.binding import for_ctypes
+        return for_ctypes(request)
+
+    def load(self, request: Request, library: Library) -> Loaded:
+        with no_fork:
+            from kernelcache.adapters.ctypes_calls import load_library
+        return load_library(str(library.path))

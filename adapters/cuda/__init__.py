@@ -1,0 +1,1 @@
+"""The CUDA backends: nvcc with tvm-ffi, and NVRTC with the driver."""

@@ -1,0 +1,106 @@
+"""Finding, in C-family text, the places that make a compiler look for a file.
+
+This is no preprocessor: it reads every branch of every `#if`. Callers use the compiler's own report
+to tell which directives were live.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+_COMMENT_OR_LITERAL = re.compile(
+    r"""//[^\n]*|/\*.*?\*/"""
+    r"""|(R"(?P<fence>[^\s()\\]{0,16})\(.*?\)(?P=fence)"|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n]){1,10}')""",
+    re.DOTALL,
+)
+_NAME = r"""(?:"([^"\n]+)"|<([^>\n]+)>|(\w+))"""
+_INCLUDE = re.compile(r"(?:#|%:)[ \t]*(?:include|import|embed)(_next)?\b[ \t]*" + _NAME)
+_PROBES = ("__has_include", "__has_include_next", "__has_embed")
+_PROBE_WRAPPER = re.compile(r"#[ \t]*define[ \t]+(\w+)\([^\n]*__has_(?:include|embed)")
+_PROBE_ALIAS = re.compile(r"#[ \t]*define[ \t]+(\w+)[ \t]+__has_include\w*[ \t]*$", re.MULTILINE)
+_CLOCK = re.compile(r"\b__(?:DATE|TIME|TIMESTAMP)__\b")
+_ASSEMBLER_READ = re.compile(r"""(?:\.incbin\b|["\s;]\.include[ \t]*\\?")""")
+
+
+class Lookup(NamedTuple):
+    name: str
+    quoted: bool
+    """`"name"`, which is tried beside the including file first."""
+    everywhere: bool = False
+    """`include_next`, which starts its search we know not where."""
+
+
+@dataclass(frozen=True)
+class Directives:
+    text: str
+    """Without comments and line continuations."""
+    includes: list[Lookup]
+    computed: list[str]
+    """The macros in `#include MACRO`."""
+
+    def probe_wrappers(self) -> list[str]:
+        """Macros that stand for `__has_include`."""
+        if "__has_" not in self.text:
+            return []
+        return _PROBE_WRAPPER.findall(self.text) + _PROBE_ALIAS.findall(self.text)
+
+    def probes(self, wrappers: Iterable[str]) -> Iterator[Lookup | str]:
+        """What `__has_include` and its wrappers ask about: a name, or a macro that hides one."""
+        present = sorted(name for name in {*_PROBES, *wrappers} if name in self.text)
+        if not present:
+            return
+        for match in re.finditer(rf"\b({'|'.join(present)})\s*\(\s*{_NAME}", self.text):
+            line = self.text[self.text.rfind("\n", 0, match.start()) + 1 : match.end()]
+            if match[4] is None:
+                yield Lookup(match[2] or match[3], bool(match[2]), match[1].endswith("_next"))
+            elif not re.match(r"\s*#\s*define\s+\w+\(", line):  # Else it is a macro's parameter.
+                yield match[4]
+
+    def hazard(self) -> str | None:
+        """What in the text makes its build depend on something that no compiler reports."""
+        if "__" in self.text and (match := _CLOCK.search(self.text)):
+            return f"uses {match[0]}, which differs on every build"
+        if ".inc" in self.text and _ASSEMBLER_READ.search(self.text):
+            return "has the assembler read a file (.incbin or .include)"
+        return None
+
+
+def strip_comments(text: str) -> str:
+    return _COMMENT_OR_LITERAL.sub(lambda match: match[1] or " ", text)
+
+
+def code_only(text: str) -> str:
+    """The text without comments, and with every string and character literal emptied."""
+    return _COMMENT_OR_LITERAL.sub(lambda match: '""' if match[1] else " ", text)
+
+
+def rename_quoted_includes(text: str, rename: Callable[[str], str]) -> str:
+    """Rewrite the name in each `#include "name"`, but not inside a comment or a string."""
+    directive = r"(?P<start>(?:#|%:)(?:[ \t]|\\\n|/\*[^\n]*?\*/)*(?:include|import|embed)"
+    directive += r'(?:[ \t]|\\\n|/\*[^\n]*?\*/)*)"(?P<name>[^"\n]+)"'
+    return re.sub(
+        f"{directive}|{_COMMENT_OR_LITERAL.pattern}",
+        lambda match: f'{match["start"]}"{rename(match["name"])}"' if match["name"] else match[0],
+        text,
+        flags=re.DOTALL,
+    )
+
+
+def scan(text: str) -> Directives:
+    text = strip_comments(re.sub(r"\\[ \t]*\r?\n", "", text))
+    includes, computed = [], []
+    for match in _INCLUDE.finditer(text):
+        if text[text.rfind("\n", 0, match.start()) + 1 : match.start()].strip("\ufeff \t\r\f\v"):
+            continue
+        if match[4]:
+            computed.append(match[4])
+        else:
+            includes.append(Lookup(match[2] or match[3], bool(match[2]), bool(match[1])))
+    return Directives(text, includes, computed)
+
+
+def as_lookup(spelling: str) -> Lookup | None:
+    """Read `"file"` or `<file>`, the value of a macro that names a header."""
+    match = re.fullmatch(_NAME, spelling.strip())
+    return Lookup(match[1] or match[2], bool(match[1])) if match and not match[3] else None

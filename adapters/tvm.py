@@ -1,0 +1,107 @@
+"""The `tvm_ffi` backend of the CPU and of CUDA. Only a load imports tvm-ffi, and with it torch."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from importlib.machinery import PathFinder
+from typing import Any
+
+from kernelcache import host
+from kernelcache.adapters.native.backend import Glue, NativeBackend, Support
+from kernelcache.adapters.symbols import check_function_name, symbol_of
+from kernelcache.errors import LoadError, ToolchainError
+from kernelcache.forking import no_fork
+from kernelcache.plan import Library, Loaded, Request
+
+_ADVICE = "run `pip install apache-tvm-ffi`, or pass backend='ctypes'"
+
+
+class TvmFfi(NativeBackend):
+    def describe(self, kind: str) -> str:
+        return f"{super().describe(kind)}, {self._support.abi['tvm_ffi']}"
+
+    def support(self, request: Request) -> Support:
+        for name in request.spec.functions:
+            check_function_name(name)
+        return self._support
+
+    def glue(self, request: Request) -> Sequence[Glue]:
+        with no_fork:
+            from kernelcache.adapters.native.binding import for_tvm_ffi
+        return for_tvm_ffi(request)
+
+    def load(self, request: Request, library: Library) -> Loaded:
+        return load_library(str(library.path), request.spec.functions)
+
+    @cached_property
+    def _support(self) -> Support:
+        package = _package_folder()
+        release = f"tvm-ffi {_version(package)}"
+        accepts = host.no_newer_than(release)
+        series = release.rpartition(".")[0] + "."  # In 0.X.Y, X marks a break of the C ABI.
+        return Support(
+            include={"tvm_ffi": os.path.join(package, "include")},
+            library_dirs={"tvm_ffi_lib": os.path.join(package, "lib")},
+            libraries=["-ltvm_ffi"],
+            abi={"tvm_ffi": release},
+            compatible={"tvm_ffi": lambda built: built.startswith(series) and accepts(built)},
+        )
+
+
+def _package_folder() -> str:
+    spec = getattr(sys.modules.get("tvm_ffi"), "__spec__", None) or PathFinder.find_spec("tvm_ffi")
+    if spec is None or spec.origin is None:
+        raise ToolchainError(f"the tvm_ffi backend needs tvm-ffi; {_ADVICE}")
+    return os.path.dirname(spec.origin)
+
+
+def _version(package: str) -> str:
+    try:
+        with open(os.path.join(package, "_version.py"), "rb") as file:
+            match = re.search(rb"""version = ['"](\d+\.\d+\.\d+)""", file.read())
+    except OSError:
+        match = None
+    if match is None:
+        raise ToolchainError(f"the tvm-ffi in {package} has no version; {_ADVICE}")
+    return match[1].decode()
+
+
+def load_library(path: str, functions: Sequence[str]) -> Loaded:
+    """`functions` are those that kernelcache bound; the library may export more by itself."""
+    try:
+        with no_fork:
+            import tvm_ffi
+    except ImportError as error:
+        raise ToolchainError(f"cannot import tvm_ffi ({error}); {_ADVICE}") from error
+    tvm_ffi.register_error("OverflowError", OverflowError)  # It would become a RuntimeError.
+    try:
+        module = tvm_ffi.load_module(path)
+    except RuntimeError as error:
+        raise LoadError(f"cannot load {path}: {error}{loader_advice(error)}") from error
+
+    def kernel(name: str) -> Any:
+        function = module.get_function(symbol_of(name))
+        return _with_second_try(function, name) if name in functions else function
+
+    return Loaded(module, kernel)
+
+
+def loader_advice(error: Exception) -> str:
+    if "cannot open shared object" not in str(error):
+        return ""
+    return "; if it links a library of yours, add -Wl,-rpath,FOLDER to link_flags"
+
+
+def _with_second_try(function: Any, name: str) -> Callable[..., Any]:
+    def kernel(*args: object) -> Any:
+        try:
+            return function(*args)
+        except (BufferError, OverflowError) as error:
+            from kernelcache.adapters.tvm_calls import second_try
+
+            return second_try(function, name, args, error)
+
+    kernel.__name__ = kernel.__qualname__ = name
+    return kernel
