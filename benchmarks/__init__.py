@@ -1,0 +1,1 @@
+"""kernelcache and its peers, side by side. Run `scripts/bench`."""

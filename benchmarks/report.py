@@ -1,0 +1,40 @@
+"""Results as text."""
+
+import platform
+import re
+from pathlib import Path
+
+from benchmarks.harness import Row
+from kernelcache.adapters.cuda.device import describe_gpus
+from kernelcache.host import usable_cores
+
+HEADING = "| Work | kernelcache | Against | Its figure | Ratio | Aim |\n|---|--:|---|--:|--:|---|"
+
+
+def hardware(suite: str) -> str:
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    parts = [f"{usable_cores()} cores of {model[1] if model else platform.machine()}"]
+    if suite == "gpu":
+        parts.insert(0, describe_gpus()[0].partition(": ")[2])
+    return ", ".join([*parts, f"Python {platform.python_version()}"])
+
+
+def figure(value: float, unit: str) -> str:
+    if unit == "B":
+        return f"{value / 1e6:.0f} MB"
+    scale, name = next((s for s in ((1, "s"), (1e-3, "ms")) if value >= s[0]), (1e-6, "us"))
+    return f"{value / scale:.3g} {name}" if value / scale < 999 else f"{value / scale:.0f} {name}"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:,.0f}x" if ratio >= 100 else f"{ratio:.3g}x"
+
+
+def line(row: Row) -> str:
+    ratio = row.theirs / row.ours
+    aim = (
+        "" if row.goal is None else f"{times(row.goal)}: {'met' if ratio >= row.goal else 'missed'}"
+    )
+    cells = (row.work, figure(row.ours, row.unit), row.peer, figure(row.theirs, row.unit))
+    return f"| {' | '.join(cells)} | {times(ratio)} | {aim} |"

@@ -1,0 +1,47 @@
+"""The table of commands. A command imports what is heavy inside its own function."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kernelcache import __version__
+from kernelcache.cli import diagnosing, listing, upkeep
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"kernelcache {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    context: typer.Context,
+    root: Annotated[
+        Path | None, typer.Option("--dir", metavar="ROOT", help="The cache [KERNELCACHE_DIR].")
+    ] = None,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Inspect, clean, warm and ship a cache of compiled kernels."""
+    context.obj = root
+
+
+app.command()(listing.ls)
+app.command()(listing.inspect)
+app.command()(listing.stats)
+app.command()(diagnosing.explain)
+app.command()(upkeep.verify)
+app.command()(upkeep.prune)
+app.command()(upkeep.clear)
+app.command()(diagnosing.doctor)

@@ -1,0 +1,87 @@
+"""Printing. Names come from users and bundles, so their text is never markup or a control code."""
+
+import json
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from kernelcache.units import format_duration
+
+# rich lays a table out in about 0.3 ms a row, and holds all of it in memory.
+_MOST_RICH_ROWS = 500
+_PROGRESS_AFTER_SECONDS = 1.0
+
+
+def printable(text: str, *, lines: bool = False) -> str:
+    """`text` with control characters, and any that the terminal cannot encode, spelled out."""
+    if not text.isprintable():
+        kept = "\n\t" if lines else ""
+        text = "".join(c if c.isprintable() or c in kept else ascii(c)[1:-1] for c in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return text if text.isascii() else text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def say(text: str) -> None:
+    print(printable(text, lines=True))
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, default=str))
+
+
+def print_json_list(items: Iterable[object]) -> None:
+    """One item a line, so that a long list is never in memory as text."""
+    separator = "["
+    for item in items:
+        sys.stdout.write(f"{separator}\n  {json.dumps(item, default=str)}")
+        separator = ","
+    print("[]" if separator == "[" else "\n]")
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    cells = [tuple(map(printable, row)) for row in rows]
+    if sys.stdout.isatty() and len(cells) <= _MOST_RICH_ROWS:
+        from rich.console import Console
+        from rich.table import Column, Table
+
+        table = Table(
+            *(Column(name, overflow="fold") for name in headings), box=None, pad_edge=False
+        )
+        for row in cells:
+            table.add_row(*row)
+        Console(markup=False, emoji=False, highlight=False).print(table)
+        return
+    widths = [max(map(len, column)) for column in zip(headings, *cells, strict=True)]
+    for line in (headings, *cells):
+        sys.stdout.write("  ".join(map(str.ljust, line, widths)).rstrip() + "\n")
+
+
+def ago(moment: float) -> str:
+    elapsed = time.time() - moment
+    return "just now" if elapsed < 1 else f"{format_duration(elapsed)} ago"
+
+
+def count(number: int, one: str, many: str = "") -> str:
+    return f"{number:,} {one if number == 1 else many or one + 's'}"
+
+
+@contextmanager
+def progress(what: str) -> Iterator[Callable[[float], None]]:
+    """Yields a function of the fraction done. Quick work shows nothing; a log gets plain lines."""
+    terminal = sys.stderr.isatty()
+    due, shown = time.monotonic() + _PROGRESS_AFTER_SECONDS, False
+
+    def update(done: float) -> None:
+        nonlocal due, shown
+        if time.monotonic() >= due:
+            due, shown = time.monotonic() + (0.1 if terminal else 2), True
+            print(
+                f"{what}: {done:.0%}", end="\r" if terminal else "\n", file=sys.stderr, flush=True
+            )
+
+    try:
+        yield update
+    finally:
+        if shown and terminal:
+            print(" " * (len(what) + 6), end="\r", file=sys.stderr)

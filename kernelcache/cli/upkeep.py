@@ -1,0 +1,114 @@
+"""`verify`, `prune` and `clear`."""
+
+from dataclasses import asdict
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from kernelcache.cli import options, output
+from kernelcache.errors import KernelCacheError
+from kernelcache.maintenance import parse_moment
+from kernelcache.store.eviction import Removed
+from kernelcache.units import format_size, parse_duration, parse_size
+
+
+def verify(
+    context: typer.Context,
+    repair: Annotated[bool, typer.Option("--repair", help="Remove what is damaged.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Hash every stored file. Exits 1 if damage remains."""
+    with output.progress("verifying") as progress:
+        problems = options.open_cache(context).verify(repair=repair, progress=progress)
+    if as_json:
+        output.print_json({"problems": list(map(asdict, problems)), "repaired": repair})
+    elif problems:
+        rows = [((p.key or "")[:12], p.name or "", p.reason) for p in problems]
+        output.print_table(("KEY", "NAME", "DAMAGE"), rows)
+        outcome = (
+            "removed; the next load rebuilds" if repair else "--repair removes what is damaged"
+        )
+        output.say(f"{output.count(len(problems), 'problem')}: {outcome}")
+    else:
+        output.say("No damage found")
+    if problems and not repair:
+        raise typer.Exit(1)
+
+
+def prune(
+    context: typer.Context,
+    max_size: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="Keep the most recently used, up to this (5G). Default: the setting.",
+            callback=options.checked(parse_size),
+        ),
+    ] = None,
+    older_than: Annotated[
+        str | None,
+        typer.Option(
+            metavar="AGE",
+            help="Remove what was built longer ago (30d).",
+            callback=options.checked(parse_duration),
+        ),
+    ] = None,
+    unused_since: Annotated[
+        str | None,
+        typer.Option(
+            metavar="WHEN",
+            help="Remove what has not been used since (7d, 2026-01-31).",
+            callback=options.checked(parse_moment),
+        ),
+    ] = None,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Remove old or little-used entries."""
+    with output.progress("pruning") as progress:
+        removed = options.open_cache(context).prune(
+            max_size,
+            older_than=older_than,
+            unused_since=unused_since,
+            dry_run=dry_run,
+            progress=progress,
+        )
+    _report(removed, dry_run, as_json)
+
+
+def clear(
+    context: typer.Context,
+    name: options.Name = None,
+    target: options.Target = None,
+    backend: options.Backend = None,
+    key: options.Key = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Remove all entries, or those that match. Other files in the root stay."""
+    cache = options.open_cache(context)
+    remove = partial(cache.clear, name=name, target=target, backend=backend, key=key)
+    if not (yes or dry_run) and (doomed := remove(dry_run=True)).entries:
+        question = f"Remove {_amount(doomed)} from {cache.settings.root}?"
+        try:
+            agreed = typer.confirm(output.printable(question), err=True)
+        except typer.Abort:
+            agreed = False
+        if not agreed:
+            raise KernelCacheError("nothing was removed; --yes clears without asking")
+    with output.progress("clearing") as progress:
+        removed = remove(dry_run=dry_run, progress=progress)
+    _report(removed, dry_run, as_json)
+
+
+def _amount(removed: Removed) -> str:
+    return f"{output.count(removed.entries, 'entry', 'entries')} ({format_size(removed.size)})"
+
+
+def _report(removed: Removed, dry_run: bool, as_json: bool) -> None:
+    if as_json:
+        output.print_json({**asdict(removed), "dry_run": dry_run})
+    else:
+        output.say(f"{'Would remove' if dry_run else 'Removed'} {_amount(removed)}")

@@ -1,0 +1,35 @@
+import os
+
+import hypothesis
+import pytest
+
+import kernelcache as kc
+from kernelcache import default
+from tests.support import CountingCompiler
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def root(tmp_path, monkeypatch):
+    """Each test has its own default cache, and sees none of the user's settings."""
+    for name in [name for name in os.environ if name.startswith("KERNELCACHE_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("KERNELCACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setattr(default, "_made", [])
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def cache(root):
+    return kc.KernelCache(root)
+
+
+@pytest.fixture
+def cxx(tmp_path, monkeypatch):
+    """Sets CXX to a wrapper that counts compiles. Ask for it before `cache`."""
+    compiler = CountingCompiler(tmp_path / "bin")
+    monkeypatch.setenv("CXX", str(compiler.path))
+    return compiler
