@@ -1,7 +1,4 @@
-"""Loading a library with ctypes, and giving its functions the types that the compiler deduced.
-
-The codes are those of signature.h.
-"""
+"""Loading a library with ctypes, and giving its functions the types that the compiler deduced."""
 
 import ctypes
 import operator
@@ -9,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from kernelcache.adapters import dlpack
+from kernelcache.adapters.codes import POINTER, SCALAR, VOID, Code
 from kernelcache.adapters.symbols import symbol_of
 from kernelcache.adapters.tvm import loader_advice
 from kernelcache.errors import LoadError
 from kernelcache.plan import Loaded
 
-_VOID, _SCALAR, _POINTER, _KIND, _WRITABLE, _CHAR = 1, 2, 3, 15, 16, 32
 _NUMBERS: dict[str, Any] = {
     "float32": ctypes.c_float,
     "float64": ctypes.c_double,
@@ -48,9 +45,9 @@ def load_library(path: str) -> Loaded:
 
 def _function(name: str, address: int, codes: list[int]) -> Any:
     """A real ctypes function. Where a type is not plain, the caller sets the types as usual."""
-    result, *params = codes
-    kind = result & _KIND
-    restype = None if kind == _VOID else ctypes.c_void_p if kind == _POINTER else _number(result)
+    result, *params = map(Code, codes)
+    kind = result.kind
+    restype = None if kind == VOID else ctypes.c_void_p if kind == POINTER else _number(result)
     function = ctypes.CFUNCTYPE(restype)(address)
     function.__name__ = name  # type: ignore[attr-defined]
     converters = [_converter(name, code) for code in params]
@@ -58,12 +55,8 @@ def _function(name: str, address: int, codes: list[int]) -> Any:
     return function
 
 
-def _dtype(code: int) -> str:
-    return dlpack.dtype_name(code >> 8 & 255, code >> 16)
-
-
-def _number(code: int) -> Any:
-    return _NUMBERS.get(_dtype(code), ctypes.c_int)
+def _number(code: Code) -> Any:
+    return _NUMBERS.get(code.dtype, ctypes.c_int)
 
 
 class _Converter:
@@ -73,41 +66,40 @@ class _Converter:
         self.from_param = from_param
 
 
-def _converter(name: str, code: int) -> _Converter | None:
-    if code & _KIND == _POINTER:
+def _converter(name: str, code: Code) -> _Converter | None:
+    if code.kind == POINTER:
         return _Converter(lambda value: _pointer(name, code, value))
-    if code & _KIND == _SCALAR and _dtype(code) in _NUMBERS:
+    if code.kind == SCALAR and code.dtype in _NUMBERS:
         wanted = _number(code)
         return _Converter(lambda value: _scalar(name, code, wanted, value))
     return None
 
 
-def _scalar(name: str, code: int, wanted: Any, value: Any) -> object:
+def _scalar(name: str, code: Code, wanted: Any, value: Any) -> object:
     if isinstance(value, ctypes._SimpleCData):
         value = value.value
-    if code >> 8 & 255 == dlpack.FLOAT:
+    if code.is_float:
         return wanted(value)
     converted = wanted(operator.index(value))
     if converted.value != value:
-        raise OverflowError(f"{name}: {value} is out of range for {_dtype(code)}")
+        raise OverflowError(f"{name}: {value} is out of range for {code.dtype}")
     return converted
 
 
-def _pointer(name: str, code: int, value: Any) -> object:
+def _pointer(name: str, code: Code, value: Any) -> object:
     if not hasattr(value, "__dlpack__"):
-        if isinstance(value, str) and code & _CHAR:
+        if isinstance(value, str) and code.is_char:
             value = value.encode()
-        if isinstance(value, str) or (isinstance(value, bytes) and code & _WRITABLE):
+        if isinstance(value, str) or (isinstance(value, bytes) and code.writable):
             raise TypeError(f"{name} needs a tensor or a pointer, got {type(value).__name__}")
         return ctypes.c_void_p.from_param(value)
     tensor = dlpack.read(value)
-    allowed = ("int8", "uint8") if code & _CHAR else (_dtype(code),)
-    if code >> 16 and tensor.dtype not in allowed:
-        raise TypeError(f"{name} needs dtype {_dtype(code)}, got {tensor.dtype}")
+    if not code.accepts(tensor.dtype):
+        raise TypeError(f"{name} needs dtype {code.dtype}, got {tensor.dtype}")
     if tensor.device_type not in _HOST_MEMORY:
         raise ValueError(f"{name} needs a tensor on the CPU, got one on another device")
     if not tensor.contiguous:
         raise ValueError(f"{name} needs a contiguous tensor; copy it")
-    if tensor.read_only and code & _WRITABLE:
+    if tensor.read_only and code.writable:
         raise ValueError(f"{name} needs a writable tensor, got a read-only one")
     return ctypes.c_void_p(tensor.data + tensor.byte_offset)

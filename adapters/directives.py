@@ -4,8 +4,9 @@ This is no preprocessor: it reads every branch of every `#if`. Callers use the c
 to tell which directives were live.
 """
 
+import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +15,13 @@ _COMMENT_OR_LITERAL = re.compile(
     r"""|(R"(?P<fence>[^\s()\\]{0,16})\(.*?\)(?P=fence)"|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n]){1,10}')""",
     re.DOTALL,
 )
-_NAME = r"""(?:"([^"\n]+)"|<([^>\n]+)>|(\w+))"""
+_GAP = r"(?:[ \t]|\\\n|/\*[^\n]*?\*/)*"
+_QUOTED_INCLUDE_OR_OTHER = re.compile(
+    rf'(?P<start>(?:#|%:){_GAP}(?:include|import|embed){_GAP})"(?P<name>[^"\n]+)"'
+    f"|{_COMMENT_OR_LITERAL.pattern}",
+    re.DOTALL,
+)
+_NAME = r"""(?:"([^"\n]+)"|<([^>\n]+)>|(\w+(?:\([^()\n]*\))?))"""
 _INCLUDE = re.compile(r"(?:#|%:)[ \t]*(?:include|import|embed)(_next)?\b[ \t]*" + _NAME)
 _PROBES = ("__has_include", "__has_include_next", "__has_embed")
 _PROBE_WRAPPER = re.compile(r"#[ \t]*define[ \t]+(\w+)\([^\n]*__has_(?:include|embed)")
@@ -37,7 +44,12 @@ class Directives:
     """Without comments and line continuations."""
     includes: list[Lookup]
     computed: list[str]
-    """The macros in `#include MACRO`."""
+    """What follows each `#include` that names a macro: `MACRO` or `MACRO(argument)`."""
+
+    @property
+    def hides_names(self) -> bool:
+        """Whether it may look for a file by anything but a plain `#include`."""
+        return bool(self.computed) or "__has_include" in self.text or "__has_embed" in self.text
 
     def probe_wrappers(self) -> list[str]:
         """Macros that stand for `__has_include`."""
@@ -75,16 +87,20 @@ def code_only(text: str) -> str:
     return _COMMENT_OR_LITERAL.sub(lambda match: '""' if match[1] else " ", text)
 
 
-def rename_quoted_includes(text: str, rename: Callable[[str], str]) -> str:
-    """Rewrite the name in each `#include "name"`, but not inside a comment or a string."""
-    directive = r"(?P<start>(?:#|%:)(?:[ \t]|\\\n|/\*[^\n]*?\*/)*(?:include|import|embed)"
-    directive += r'(?:[ \t]|\\\n|/\*[^\n]*?\*/)*)"(?P<name>[^"\n]+)"'
-    return re.sub(
-        f"{directive}|{_COMMENT_OR_LITERAL.pattern}",
-        lambda match: f'{match["start"]}"{rename(match["name"])}"' if match["name"] else match[0],
-        text,
-        flags=re.DOTALL,
-    )
+def point_at_folder(text: str, folder: str, spelled: str) -> str:
+    """For a copy of a source: make each quoted include that `folder` has start with `spelled`."""
+
+    def pointed(match: re.Match[str]) -> str:
+        name = match["name"]
+        if name and not os.path.isabs(name) and os.path.isfile(os.path.join(folder, name)):
+            return f'{match["start"]}"{spelled}/{name}"'
+        return match[0]
+
+    return _QUOTED_INCLUDE_OR_OTHER.sub(pointed, text)
+
+
+def defined_macros(text: str) -> list[str]:
+    return re.findall(r"#[ \t]*define[ \t]+(\w+)", text)
 
 
 def scan(text: str) -> Directives:

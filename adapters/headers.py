@@ -6,11 +6,14 @@ those files is looked up again here, along the compiler's own search path.
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from kernelcache.adapters.directives import Directives, Lookup, as_lookup, scan
 from kernelcache.adapters.tracing import FileId, Place, Tracer, below, parent
+
+# Macros that stand for other macros; this only has to stop a cycle.
+_MAX_EXPANSIONS = 8
 
 
 @dataclass(frozen=True)
@@ -192,14 +195,33 @@ class _Walk:
                 for lookup in asked:
                     self._look_up(lookup, file, probe=True)
 
-    def _resolve(self, macro: str, file: _File, use: str) -> list[Lookup]:
-        """Every header that `macro` is defined to be anywhere. One never defined names none."""
-        definition = re.compile(rf"#[ \t]*define[ \t]+{macro}\b([^\n]*)")
-        values = [self._defines[macro]] if macro in self._defines else []
-        for other in self._files:
-            if macro in other.directives.text:
-                values += definition.findall(other.directives.text)
-        lookups = list(map(as_lookup, values))
+    def _resolve(self, use: str, file: _File, directive: str) -> list[Lookup]:
+        """Every header that a macro is defined to be anywhere. One never defined names none."""
+        lookups = list(map(as_lookup, self._expansions(use, _MAX_EXPANSIONS)))
         if None in lookups and file.user:
-            self._tracer.refuse(f"{file.name} has {use} of {macro}, whose value cannot be followed")
+            why = f"{file.name} has {directive} of {use}, whose value cannot be followed"
+            self._tracer.refuse(why)
         return [lookup for lookup in lookups if lookup is not None]
+
+    def _expansions(self, use: str, depth: int) -> Iterator[str]:
+        macro, _, argument = use.rstrip(")").partition("(")
+        for parameter, value in self._definitions(macro):
+            if parameter or argument:
+                plain = parameter.isidentifier() and argument and not re.search(r'[#"]', value)
+                if not plain or any(map(self._definitions, re.findall(r"\w+", argument))):
+                    yield use
+                    continue
+                value = argument.strip().join(re.split(rf"\b{parameter}\b", value))
+            if value.isidentifier() and depth:
+                yield from self._expansions(value, depth - 1)
+            else:
+                yield value
+
+    def _definitions(self, macro: str) -> list[tuple[str, str]]:
+        """Each one's parameters and value."""
+        pattern = re.compile(rf"#[ \t]*define[ \t]+{macro}\b(?:\(([^)]*)\))?([^\n]*)")
+        found = [("", self._defines[macro])] if macro in self._defines else []
+        for file in self._files:
+            if macro in file.directives.text:
+                found += pattern.findall(file.directives.text)
+        return [(parameters.strip(), value.strip()) for parameters, value in found]

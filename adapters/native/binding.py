@@ -3,7 +3,9 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
+from kernelcache.adapters.directives import defined_macros
 from kernelcache.adapters.native.backend import Glue
 from kernelcache.adapters.native.prototypes import Code, Prototype
 from kernelcache.adapters.symbols import symbol_of
@@ -72,16 +74,15 @@ def _glue(
 ) -> list[Glue]:
     spec = request.spec
     given = [*spec.defines, *re.findall(r"-D\s*(\w+)", " ".join(spec.flags))]
-    before = _shielded("types.h", given)
+    before = shielded("types.h", given)
     glue = []
     for unit, exports in zip(request.units, _place(request), strict=True):
-        macros = [*given, *re.findall(r"#[ \t]*define[ \t]+(\w+)", unit.text)]
-        text = after(unit, exports, lambda header, macros=macros: _shielded(header, macros))  # type: ignore[misc]
-        glue.append(Glue(before, text))
+        macros = [*given, *defined_macros(unit.text)]
+        glue.append(Glue(before, after(unit, exports, partial(shielded, macros=macros))))
     return glue
 
 
-def _shielded(header: str, macros: Iterable[str]) -> str:
+def shielded(header: str, macros: Iterable[str]) -> str:
     """An include that the user's macros (`size`, `T`) cannot break."""
     names = [name for name in dict.fromkeys(macros) if not _RESERVED.match(name)]
     hide = "".join(f'#pragma push_macro("{name}")\n#undef {name}\n' for name in names)

@@ -3,7 +3,6 @@
 It is always a copy of what was keyed, so a file that changes meanwhile cannot get into the build.
 """
 
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -40,9 +39,9 @@ class Translation:
     @cached_property
     def search_flags(self) -> list[str]:
         """Only for names that are not spelled out, since this puts the folder on every search."""
-        scanned = directives.scan(self.unit.text) if self.root else None
-        hidden = scanned and (scanned.computed or "__has_" in scanned.text)
-        return ["-iquote", link_name(self.root)] if hidden and self.root else []
+        if self.root and directives.scan(self.unit.text).hides_names:
+            return ["-iquote", link_name(self.root)]
+        return []
 
     def write(
         self, space: Workspace, name: str, defines: Mapping[str, str], *, precompiled: bool = False
@@ -56,20 +55,16 @@ class Translation:
             space.write(shown, unit.text)
         head = "" if precompiled else self.glue.before
         head += "".join(f"#define {macro} {value}\n" for macro, value in defines.items())
-        escaped = shown.replace("\\", "\\\\").replace('"', '\\"')
-        tail = f'\n\n#line 1 "<kernelcache binding>"\n{self.glue.after}'
-        space.write(name, f'{head}#line 1 "{escaped}"\n{self._from_its_folder(body)}{tail}')
+        if self.root and unit.folder:
+            copy = directives.point_at_folder(body, unit.folder, link_name(self.root))
+        else:
+            copy = body
+        tail = f"\n\n{line_directive('<kernelcache binding>')}{self.glue.after}"
+        space.write(name, f"{head}{line_directive(shown)}{copy}{tail}")
         folder = (self.root, "") if self.root else None
         return [Text(unit.name, body, folder), Text("the binding", head + self.glue.after)]
 
-    def _from_its_folder(self, body: str) -> str:
-        """Point each quoted include that is found beside the source at that file."""
-        folder, root = self.unit.folder, self.root
-        if folder is None or root is None:
-            return body
 
-        def beside(name: str) -> str:
-            found = not os.path.isabs(name) and os.path.isfile(os.path.join(folder, name))
-            return f"{link_name(root)}/{name}" if found else name
-
-        return directives.rename_quoted_includes(body, beside)
+def line_directive(name: str) -> str:
+    escaped = name.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+    return f'#line 1 "{escaped}"\n'

@@ -1,0 +1,96 @@
+"""A stored cubin or PTX, loaded into each device's primary context on first use there."""
+
+import ctypes
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+from kernelcache.adapters.cuda.device import Gpus
+from kernelcache.adapters.cuda.driver import DriverError
+from kernelcache.errors import LoadError
+from kernelcache.plan import Library
+from kernelcache.target import CudaArch
+
+_MAX_DYNAMIC_SHARED = 8  # CUfunction_attribute
+
+
+@dataclass
+class Function:
+    handle: int
+    context: int
+    shared_limit: int
+
+
+class Images:
+    """What `unwrap()` gives. The bytes are read at once, since a prune may take the files."""
+
+    def __init__(self, gpus: Gpus, library: Library) -> None:
+        self._gpus = gpus
+        self._kernels: dict[str, dict[str, Any]] = library.metadata["kernels"]
+        paths = {library.metadata["main"]: library.path, **library.extras}
+        try:
+            self._images = {arch: path.read_bytes() for arch, path in paths.items()}
+        except OSError as error:
+            raise LoadError(f"cannot read {error.filename}: {error.strerror}") from error
+        self._modules: dict[int, tuple[str, ctypes.c_void_p]] = {}
+        self._loading = threading.Lock()
+        self.driver = gpus.driver
+
+    def codes(self, name: str) -> list[int]:
+        """Raises AttributeError. Parameters are the same on every architecture."""
+        if (kernel := next(iter(self._kernels.values())).get(name)) is None:
+            raise AttributeError(name)
+        return list(kernel["codes"])
+
+    def preload(self, device: int | None) -> None:
+        """Load where the kernel is likely to run, so that a bad image fails in `load`."""
+        archs = self._gpus.archs()
+        likely = self.driver.current() if len(archs) > 1 else 0
+        if device is not None and archs[likely] != archs[device]:
+            likely = device
+        if self._choose(likely):
+            self.module(likely)
+
+    def module(self, device: int) -> int:
+        """The `CUmodule` on a device."""
+        with self._loading:
+            if device not in self._modules:
+                if (arch := self._choose(device)) is None:
+                    built, gpu = ", ".join(self._images), self._gpus.archs()[device]
+                    raise LoadError(f"cuda:{device} is {gpu}, but this kernel is for {built}")
+                module = ctypes.c_void_p()
+                try:
+                    with self.driver.on(device):
+                        self.driver.call(
+                            "cuModuleLoadData", ctypes.byref(module), self._images[arch]
+                        )
+                except DriverError as error:
+                    raise LoadError(f"the driver cannot load the {arch} image: {error}") from None
+                self._modules[device] = (arch, module)
+        return self._modules[device][1].value or 0
+
+    def function(self, name: str, device: int, shared: int) -> Function:
+        """A kernel on a device, allowed at least `shared` bytes of dynamic shared memory."""
+        module, driver, handle = (
+            ctypes.c_void_p(self.module(device)),
+            self.driver,
+            ctypes.c_void_p(),
+        )
+        symbol = self._kernels[self._modules[device][0]][name]["symbol"].encode()
+        with self._loading, driver.on(device) as context:
+            driver.call("cuModuleGetFunction", ctypes.byref(handle), module, symbol)
+            limit = driver.integer("cuFuncGetAttribute", _MAX_DYNAMIC_SHARED, handle)
+            if shared > limit:
+                try:
+                    driver.call("cuFuncSetAttribute", handle, _MAX_DYNAMIC_SHARED, shared)
+                except DriverError as error:
+                    raise ValueError(
+                        f"{name}: shared={shared} is more than this GPU has"
+                    ) from error
+        return Function(handle.value or 0, context, max(limit, shared))
+
+    def _choose(self, device: int) -> str | None:
+        """The newest cubin that runs there, or else the newest PTX."""
+        gpu = self._gpus.archs()[device]
+        fitting = [arch for arch in map(CudaArch.parse, self._images) if arch.runs_on(gpu)]
+        return str(max(fitting, key=lambda arch: (not arch.ptx, arch))) if fitting else None

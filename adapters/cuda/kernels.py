@@ -1,0 +1,133 @@
+"""Launching a device kernel: `module.k(*args, grid=, block=, shared=0, stream=None)`.
+
+launcher.cpp does the usual call without running any Python. Whatever it does not accept comes to
+`Kernel.__call__`, which is also the whole launch path where there is no host compiler.
+"""
+
+import ctypes
+import logging
+import operator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from kernelcache.adapters.codes import POINTER, Code
+from kernelcache.adapters.cuda import arguments
+from kernelcache.adapters.cuda.images import Function, Images
+from kernelcache.errors import KernelCacheError, ToolchainError
+from kernelcache.plan import Context
+from kernelcache.spec import KernelSpec, Source
+
+log = logging.getLogger("kernelcache")
+
+_DRIVER_CALLS = ("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
+
+
+class Kernel:
+    def __init__(self, images: Images, name: str) -> None:
+        self._images = images
+        self._functions: dict[int, Function] = {}
+        self.codes = list(map(Code, images.codes(name)))
+        self.__name__ = name
+
+    def __call__(
+        self, *args: Any, grid: Any = None, block: Any = None, shared: int = 0, stream: Any = None
+    ) -> None:
+        name, codes, driver = self.__name__, self.codes, self._images.driver
+        if len(args) != len(codes):
+            raise TypeError(f"{name}: takes {len(codes)} arguments, got {len(args)}")
+        if grid is None or block is None:
+            raise TypeError(f"{name}: needs grid= (in blocks) and block= (in threads)")
+        shape = [
+            *arguments.dimensions(grid, f"{name}: grid"),
+            *arguments.dimensions(block, f"{name}: block"),
+        ]
+        if not 0 <= operator.index(shared) < 2**31:
+            raise ValueError(f"{name}: shared must be a number of bytes, got {shared}")
+        pointers, values = [], []
+        for index, (code, value) in enumerate(zip(codes, args, strict=True)):
+            if code.kind == POINTER:
+                pointers.append(self.pointer(index, value))
+                values.append(bytes(ctypes.c_void_p(pointers[-1].address)))
+            else:
+                values.append(arguments.by_value(code, value, f"{name}: argument {index + 1}"))
+        if len(devices := {each.device for each in pointers} or {driver.current()}) > 1:
+            raise ValueError(f"{name}: the tensors are on different devices, {sorted(devices)}")
+        device = devices.pop()
+        if stream is not None:
+            handle = self.stream_handle(stream)
+        else:
+            handle = pointers[0].stream if pointers else arguments.current_stream(device)
+        function = self.prepare(device, int(shared))[0]
+        buffers = [ctypes.create_string_buffer(value, len(value)) for value in values]
+        table = (ctypes.c_void_p * len(buffers))(*map(ctypes.addressof, buffers))
+        with driver.on(device):
+            parameters = ctypes.addressof(table) if buffers else 0
+            (status,) = _launch_kernel()(function, *shape, int(shared), handle, parameters, 0)
+        if status := int(status):
+            self.fail(status, *shape)
+
+    # The rest is shared with launcher.cpp, which calls it by name.
+
+    def pointer(self, index: int, value: Any) -> arguments.Pointer:
+        return arguments.pointer(self.codes[index], value, f"{self.__name__}: argument {index + 1}")
+
+    def stream_handle(self, stream: Any) -> int:
+        return arguments.stream_handle(stream, f"{self.__name__}: stream")
+
+    def prepare(self, device: int, shared: int) -> tuple[int, int, int]:
+        function = self._functions.get(device)
+        if function is None or shared > function.shared_limit:
+            function = self._functions[device] = self._images.function(
+                self.__name__, device, shared
+            )
+        return function.handle, function.context, function.shared_limit
+
+    def fail(self, status: int, *shape: int) -> None:
+        raise RuntimeError(
+            f"{self.__name__}: the launch with grid={shape[:3]}, block={shape[3:]} failed: "
+            f"{self._images.driver.error_text(status)}"
+        )
+
+
+def _launch_kernel() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise ToolchainError(
+            "this launch needs cuda-bindings; install the cuda extra "
+            "(pip install '.[cuda]' in kernelcache's folder)"
+        ) from error
+    return driver.cuLaunchKernel
+
+
+class Launcher:
+    """Builds launcher.cpp through the cache, once."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    @cached_property
+    def spec(self) -> KernelSpec:
+        text = Path(__file__).with_name("launcher.cpp").read_text(encoding="utf-8")
+        source = Source("launcher.cpp", text)
+        return KernelSpec(source, backend="ctypes", flags=["-O2"], name="nvrtc launcher")
+
+    def kernel(self, images: Images, name: str) -> Any:
+        kernel = Kernel(images, name)
+        if self._wrap is None:
+            return kernel
+        calls = [
+            ctypes.cast(images.driver.library[n], ctypes.c_void_p).value for n in _DRIVER_CALLS
+        ]
+        return self._wrap(kernel, name.encode(), (*calls, *kernel.codes))
+
+    @cached_property
+    def _wrap(self) -> Any:
+        try:
+            library = self._context.load_support(self.spec).unwrap()
+        except KernelCacheError as error:
+            log.info("launching from Python, which is slower: %s", error)
+            return None
+        held = ctypes.py_object
+        return ctypes.PYFUNCTYPE(held, held, ctypes.c_char_p, held)(("kernelcache_wrap", library))

@@ -1,0 +1,86 @@
+"""The `nvrtc` backend: device code to a cubin or PTX on disk, loaded by the driver."""
+
+import shlex
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+
+from kernelcache.adapters.cuda.device import Gpus, key_by_architecture
+from kernelcache.adapters.cuda.images import Images
+from kernelcache.adapters.cuda.kernels import Launcher
+from kernelcache.adapters.cuda.libnvrtc import Nvrtc as Compiler
+from kernelcache.adapters.native.backend import INCLUDE
+from kernelcache.adapters.native.flags import read_flags
+from kernelcache.adapters.symbols import check_function_name
+from kernelcache.errors import LoadError, SpecError, ToolchainError
+from kernelcache.forking import no_fork
+from kernelcache.plan import Backend, Built, Context, Library, Loaded, Plan, Request
+from kernelcache.sources import check_format
+from kernelcache.stamps import Watch
+from kernelcache.target import Target
+
+
+class Nvrtc(Backend):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._gpus = Gpus()
+        self._launcher = Launcher(context)
+
+    def describe(self, kind: str) -> str:
+        if isinstance(self._compiler, ToolchainError):
+            raise self._compiler
+        return f"{self._compiler.identity['compiler']} ({self._compiler.path})"
+
+    def resolve(self, target: Target, watch: Watch) -> Target:
+        return self._gpus.resolve(target, watch)
+
+    def plan(self, request: Request) -> Plan:
+        spec, compiler = request.spec, self._compiler
+        if spec.link_flags:
+            raise SpecError("nvrtc links nothing; remove link_flags, or use backend='tvm_ffi'")
+        for name in spec.functions:
+            check_function_name(name)
+        for unit in request.units:
+            check_format(unit, {"cu", "cuda", "source"}, {"cubin", "ptx"})
+        flags = read_flags(spec.flags, (), request.watch)
+        parts, roots = request.parts(flags=shlex.join(flags.compile)), request.roots() | flags.roots
+        abi: dict[str, str] = {}
+        compatible: dict[str, Callable[[str], bool]] = {}
+        key_by_architecture(request.target, parts, abi, compatible)
+        system = (
+            {"kernelcache": INCLUDE, **compiler.roots} if isinstance(compiler, Compiler) else {}
+        )
+
+        def build(folder: Path) -> Built:
+            with no_fork:
+                from kernelcache.adapters.cuda.programs import build
+            assert isinstance(compiler, Compiler)
+            return build(compiler, request, flags, self.context.stamps, system, folder)
+
+        return Plan(
+            label=request.label,
+            parts=parts,
+            roots=roots | system,
+            toolchain=compiler.identity if isinstance(compiler, Compiler) else {},
+            missing_tool=None if isinstance(compiler, Compiler) else compiler,
+            abi=abi,
+            compatible=compatible,
+            units=request.units,
+            build=build,
+            load=lambda library: self._load(request.target, library),
+            support=[self._launcher.spec],
+        )
+
+    def _load(self, target: Target, library: Library) -> Loaded:
+        if why := self._gpus.mismatch(target):
+            raise LoadError(why)
+        images = Images(self._gpus, library)
+        images.preload(target.device)
+        return Loaded(images, lambda name: self._launcher.kernel(images, name))
+
+    @cached_property
+    def _compiler(self) -> Compiler | ToolchainError:
+        try:
+            return Compiler(self.context)
+        except ToolchainError as error:
+            return error

@@ -1,0 +1,105 @@
+"""Plain CPU kernels against `tvm_ffi.cpp.load_inline`, ccache and the floors."""
+
+import ctypes
+import importlib.util
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from benchmarks.harness import Row, fresh, need, timed
+from benchmarks.kernels import PLAIN, VIEW, check
+
+KERNELS, RUNS, CALLS = 11, 5, 20_000
+
+
+def loader(who: str, folder: str) -> Callable[[int], Any]:
+    """Returns a function from a kernel's number to the kernel. Imports are done by then."""
+    from tvm_ffi.cpp import load_inline
+
+    import kernelcache as kc
+
+    def by_hand(number: int) -> Any:
+        source, library = Path(folder, f"{number}.cpp"), Path(folder, f"{number}.so")
+        if who != "dlopen":
+            source.write_text('extern "C" ' + PLAIN % number)
+            compiler = ["ccache", "c++"] if who == "ccache" else ["c++"]
+            subprocess.run(
+                [*compiler, "-O3", "-fPIC", "-c", source, "-o", f"{source}.o"], check=True
+            )
+            subprocess.run(["c++", "-shared", f"{source}.o", "-o", library], check=True)
+        add, pointer = ctypes.CDLL(library).add, ctypes.c_void_p
+        return lambda x, y, n: add(pointer(x.ctypes.data), pointer(y.ctypes.data), ctypes.c_long(n))
+
+    return {
+        "ours": lambda number: kc.load(PLAIN % number, functions=["add"]).add,
+        "tvm": lambda n: load_inline(f"k{n}", cpp_sources=VIEW % n, functions=["add"]).add,
+    }.get(who, by_hand)
+
+
+def loads(who: str, folder: str) -> dict[str, float]:
+    load, times, again = loader(who, folder), [], []
+    kernels = []
+    for number in range(KERNELS):
+        with timed(times):
+            kernels.append(load(number))
+    for number, add in enumerate(kernels):
+        check(add, number)
+    repeats = {"ours": 1000, "tvm": 5}.get(who, 0)
+    for number in range(KERNELS if repeats else 0):
+        with timed(again):
+            for _ in range(repeats):
+                add = load(number)
+        check(add, number)
+    return {
+        "first": times[0],
+        "median": median(times),
+        "again": repeats and median(again) / repeats,
+    }
+
+
+def calls(package: str, folder: str) -> list[float]:
+    """Both in one process, in turns, so that the machine's mood is the same for each."""
+    arrays = importlib.import_module(package)
+    x, y = arrays.ones(8, dtype=arrays.float32), arrays.zeros(8, dtype=arrays.float32)
+    rounds = {loader(who, folder)(1): [] for who in ("ours", "tvm")}
+    for _ in range(41):
+        for add, times in rounds.items():
+            y[0] = 0
+            with timed(times):
+                for _ in range(CALLS):
+                    add(x, y, 8)
+            assert y[0] == 2
+    return [median(times) / CALLS for times in rounds.values()]
+
+
+def run(folder: Path) -> Iterator[Row]:
+    need("numpy", "torch")
+    env = {
+        "KERNELCACHE_DIR": folder / "ours",
+        "TVM_FFI_CACHE_DIR": folder / "tvm",
+        "CCACHE_DIR": folder / "ccache",
+    }
+    peers = ["ours", "tvm", *(["ccache"] if shutil.which("ccache") else [])]
+    cold = {who: fresh(loads, who, folder, env=env)["median"] for who in [*peers, "compiler"]}
+    yield Row("Cold build", cold["ours"], "tvm-ffi", cold["tvm"], 10)
+    yield Row("Cold build", cold["ours"], "the bare compiler (floor)", cold["compiler"])
+
+    runs = [
+        {who: fresh(loads, who, folder, env=env) for who in [*peers, "dlopen"]} for _ in range(RUNS)
+    ]
+
+    def hit(who: str, which: str = "median") -> float:
+        return median(each[who][which] for each in runs)
+
+    yield Row("Disk hit, new process", hit("ours"), "tvm-ffi", hit("tvm"), 10)
+    if "ccache" in peers:
+        yield Row("Disk hit, new process", hit("ours"), "ccache, link and load", hit("ccache"))
+    yield Row("Disk hit, new process", hit("ours"), "a bare dlopen (floor)", hit("dlopen"))
+    yield Row("First hit of a process", hit("ours", "first"), "tvm-ffi", hit("tvm", "first"), 1)
+    yield Row("The same request again", hit("ours", "again"), "tvm-ffi", hit("tvm", "again"), 500)
+    for package in ("torch", "numpy"):
+        ours, theirs = fresh(calls, package, folder, env=env)
+        yield Row(f"A call with {package} tensors", ours, "tvm-ffi", theirs, 1)

@@ -1,0 +1,49 @@
+// A libcuda.so.1 that runs nothing. FAKE_GPUS lists capabilities ("90,80"); launches go to stdout.
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+static thread_local long contexts[16], depth;
+static int shared_limit = 48 * 1024;
+static const char* gpus() { return getenv("FAKE_GPUS"); }
+
+extern "C" {
+int cuInit(unsigned) { return *gpus() ? 0 : 100; }
+int cuGetErrorString(int status, const char** text) {
+  *text = status == 100 ? "no CUDA-capable device is detected" : "invalid argument";
+  return 0;
+}
+int cuDeviceGetCount(int* count) {
+  *count = 1;
+  for (const char* c = gpus(); *c; ++c) *count += *c == ',';
+  return 0;
+}
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
+  const char* at = gpus();
+  while (device--) at = strchr(at, ',') + 1;
+  *value = attribute == 75 ? atoi(at) / 10 : atoi(at) % 10;
+  return 0;
+}
+int cuDeviceGetName(char* name, int, int) { return !strcpy(name, "Fake GPU"); }
+int cuDevicePrimaryCtxRetain(long* context, int device) { return !(*context = device + 1); }
+int cuCtxPushCurrent_v2(long context) { return !(contexts[++depth] = context); }
+int cuCtxPopCurrent_v2(long* context) { return !(*context = contexts[depth--]); }
+int cuCtxGetCurrent(long* context) { return *context = contexts[depth], 0; }
+int cuCtxGetDevice(int* device) { return *device = contexts[depth] - 1, depth ? 0 : 201; }
+int cuModuleLoadData(long* module, const char* image) {
+  return *module = contexts[depth], memcmp(image, "\177ELF", 4) && !strstr(image, ".version");
+}
+int cuModuleGetFunction(long* function, long module, const char*) { return !(*function = module); }
+int cuFuncGetAttribute(int* value, int, long) { return !(*value = shared_limit); }
+int cuFuncSetAttribute(long, int, int value) { return value > 200000 || !(shared_limit = value); }
+
+// For kernels of the form (pointer, pointer, float, int).
+int cuLaunchKernel(long function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
+                   unsigned bz, unsigned shared, long stream, void** args, void**) {
+  if (function != contexts[depth] || bx * by * bz > 1024 || int(shared) > shared_limit) return 1;
+  printf("device %ld grid %u %u %u block %u %u %u shared %u stream %ld args %ld %ld %g %d\n",
+         function - 1, gx, gy, gz, bx, by, bz, shared, stream, *(long*)args[0], *(long*)args[1],
+         *(float*)args[2], *(int*)args[3]);
+  return fflush(stdout);
+}
+}
