@@ -21,7 +21,7 @@ _SHARED = re.compile(r".*\.(so(\.\d+)*|dylib|tbd)")
 _SUFFIXES = (".tbd", ".dylib", ".so", ".a") if sys.platform == "darwin" else (".so", ".a")
 # Every linker reads these alike. With any other, the user may be counting on the default one.
 _ORDINARY = re.compile(
-    r"-[lLOgfm](?!use-ld|lto)|-W(?!l,)|-Wl,-rpath|-pthread|[^-].*\.(a|o|so)$|kc\."
+    r"-[lLOgfm](?!use-ld|lto)|-W(?!l,)|-Wl,(-rpath|--warn-unresolved)|-pthread|[^-].*\.(a|o|so)$|kc\."
 )
 _CUDA_LIBRARIES = ("-lcudart_static", "-ldl", "-lrt", "-lpthread")
 

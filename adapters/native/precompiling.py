@@ -29,7 +29,13 @@ log = logging.getLogger("kernelcache")
 # About 0.3 s of parsing. Below it, a header of tens of megabytes saves too little.
 _HEAVY_BYTES = 1_500_000
 _HEADER = "kc.opening.h"
-_CLANG_FLAGS = ("-Xclang", "-fmodules-embed-all-files", "-Xclang", "-fno-pch-timestamp")
+_CLANG_FLAGS = (
+    *("-Xclang", "-fmodules-embed-all-files", "-Xclang", "-fno-pch-timestamp"),
+    "-fpch-instantiate-templates",
+)
+# gcc cannot instantiate templates ahead. A quarter of what is left is garbage collection, which
+# this puts off until the heap reaches 1 GiB.
+_GCC_HEAP = "--param=ggc-min-heapsize=1048576"
 
 
 def compile_cxx(space: Workspace, source: Translation) -> Built:
@@ -119,7 +125,7 @@ def _compile_with(
         using = ["-Xclang", "-fno-validate-pch", "-include-pch", f"{_HEADER}.gch"]
     else:  # gcc passes over one that it cannot use, and reads this instead.
         space.write(_HEADER, "#error the precompiled header cannot be used\n")
-        using = ["-include", _HEADER]
+        using = [_GCC_HEAP, "-include", _HEADER]
     late = {name: value for name, value in defines.items() if name not in early}
     texts = source.write(space, "kc.unit.cpp", late, precompiled=True)
     flags = [*compiling.define_flags(early), *using]
