@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from kernelcache import __version__
-from kernelcache.cli import diagnosing, listing, upkeep
+from kernelcache.cli import diagnosing, listing, running, upkeep
 
 app = typer.Typer(
     add_completion=False,
@@ -44,4 +44,5 @@ app.command()(diagnosing.explain)
 app.command()(upkeep.verify)
 app.command()(upkeep.prune)
 app.command()(upkeep.clear)
+app.command(context_settings=running.SETTINGS)(running.run)
 app.command()(diagnosing.doctor)

@@ -1,1 +1,7 @@
 """Other frameworks' caches, kept in our store."""
+
+from kernelcache.integrations.compilers import identify_compiler
+from kernelcache.integrations.groups import FileGroup
+from kernelcache.integrations.installing import install
+
+__all__ = ["FileGroup", "identify_compiler", "install"]

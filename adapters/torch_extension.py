@@ -1,0 +1,191 @@
+"""The `torch_extension` backend: pybind11 modules and TORCH_LIBRARY operators, on CPU and CUDA.
+
+Only a load imports torch.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader, ModuleSpec, PathFinder
+from importlib.util import module_from_spec
+from types import ModuleType
+from typing import Any
+
+from kernelcache.adapters.native.backend import Glue, NativeBackend, Support
+from kernelcache.adapters.symbols import check_function_name
+from kernelcache.errors import LoadError, SpecError, ToolchainError
+from kernelcache.forking import no_fork
+from kernelcache.key import digest
+from kernelcache.plan import Library, Loaded, Plan, Request
+from kernelcache.sources import Unit
+
+NAME = "TORCH_EXTENSION_NAME"
+"""The define that names the module. As a define, it stays out of a precompiled header."""
+
+_ADVICE = "run `pip install torch`"
+_HEADER = "#include <torch/extension.h>\n"
+# torch's own, which its half-precision types need.
+_NVCC_FLAGS = (
+    "-D__CUDA_NO_HALF_OPERATORS__",
+    "-D__CUDA_NO_HALF_CONVERSIONS__",
+    "-D__CUDA_NO_BFLOAT16_CONVERSIONS__",
+    "-D__CUDA_NO_HALF2_OPERATORS__",
+    "--expt-relaxed-constexpr",
+)
+_NAMESPACE = re.compile(r"\b(?:STABLE_)?TORCH_LIBRARY(?:_FRAGMENT|_IMPL)?\s*\(\s*(\w+)")
+
+
+@dataclass(frozen=True)
+class _Torch:
+    folder: str
+    version: str
+    commit: str
+    cuda: str
+    standard: str
+
+
+class TorchExtension(NativeBackend):
+    def describe(self, kind: str) -> str:
+        return f"{super().describe(kind)}, torch {self._torch.version}"
+
+    def plan(self, request: Request) -> Plan:
+        defines = {NAME: "extension", **request.spec.defines}
+        if not (defines[NAME].isascii() and defines[NAME].isidentifier()):
+            raise SpecError(f"{NAME} must be a C identifier, not {defines[NAME]!r}")
+        for name in request.spec.functions:
+            check_function_name(name)
+        if NAME not in request.spec.defines:
+            request = replace(request, spec=request.spec.replace(defines=defines))
+        return super().plan(request)
+
+    def support(self, request: Request) -> Support:
+        return self._cuda_support if request.target.kind == "cuda" else self._cpu_support
+
+    def glue(self, request: Request) -> Sequence[Glue]:
+        glue = [Glue() for _ in request.units]
+        if names := sorted(set(request.spec.functions)):
+            lines = (f'  m.def("{n}", torch::wrap_pybind_function({n}));\n' for n in names)
+            module = f"{_HEADER}PYBIND11_MODULE({NAME}, m) {{\n{''.join(lines)}}}\n"
+            glue[_binding_unit(request.units, names)] = Glue(after=module, ahead=_HEADER)
+        return glue
+
+    def load(self, request: Request, library: Library) -> Loaded:
+        name = request.spec.defines[NAME]
+        native = load_library(str(library.path), name)
+
+        def kernel(wanted: str) -> Any:
+            if native is not sys.modules["torch"].ops and hasattr(native, wanted):
+                return getattr(native, wanted)
+            found = [space for unit in request.units for space in _NAMESPACE.findall(unit.text)]
+            return _operator(wanted, [name if space == NAME else space for space in found])
+
+        return Loaded(native, kernel)
+
+    @cached_property
+    def _torch(self) -> _Torch:
+        return _find_torch()
+
+    @cached_property
+    def _cpu_support(self) -> Support:
+        with no_fork:
+            import sysconfig
+        torch = self._torch
+        return Support(
+            include={
+                "torch": f"{torch.folder}/include",
+                "torch_api": f"{torch.folder}/include/torch/csrc/api/include",
+                "python": sysconfig.get_path("include", scheme="posix_prefix"),
+            },
+            library_dirs={"torch_lib": f"{torch.folder}/lib"},
+            flags=[f"-std={torch.standard}", "-DTORCH_API_INCLUDE_EXTENSION_H"],
+            libraries=["-lc10", "-ltorch_cpu", "-ltorch", "-ltorch_python"],
+            allow_undefined=True,  # Python's own functions come from the interpreter.
+            abi={
+                "torch": f"torch {torch.version} ({torch.commit[:12]})",
+                "python": EXTENSION_SUFFIXES[0].split(".")[1],
+            },
+        )
+
+    @cached_property
+    def _cuda_support(self) -> Support:
+        support, release = self._cpu_support, self._torch.cuda
+        libraries = [*support.libraries, *(["-lc10_cuda", "-ltorch_cuda"] if release else [])]
+        # Sharing torch's runtime shares its current device and last error. One of another major
+        # release would not be found at load, so that one is linked statically.
+        runtime = f"libcudart.so.{release.partition('.')[0]}"
+        if os.path.exists(f"{self.toolset('cuda').roots.get('cudalib')}/{runtime}"):
+            libraries.append(f"-l:{runtime}")
+        flags = [*support.flags, "--for=cuda", *_NVCC_FLAGS]
+        return replace(support, flags=flags, libraries=libraries)
+
+
+def _find_torch() -> _Torch:
+    spec = getattr(sys.modules.get("torch"), "__spec__", None) or PathFinder.find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise ToolchainError(f"the torch_extension backend needs torch; {_ADVICE}")
+    folder = os.path.dirname(spec.origin)
+    try:
+        with open(f"{folder}/version.py", encoding="utf-8") as file:
+            values = dict(re.findall(r"""^(\w+)[^=\n]*= ['"](.*)['"]""", file.read(), re.MULTILINE))
+        with open(f"{folder}/utils/cpp_extension.py", "rb") as builder:
+            standard = re.search(rb"""-fPIC['"], ['"]-std=(c\+\+\d+)""", builder.read())
+        return _Torch(
+            folder,
+            values["__version__"],
+            values.get("git_version", ""),
+            values.get("cuda", ""),
+            standard[1].decode() if standard else "c++20",
+        )
+    except (OSError, KeyError) as error:
+        raise ToolchainError(f"the torch in {folder} is incomplete ({error}); {_ADVICE}") from None
+
+
+def _binding_unit(units: Sequence[Unit], names: Sequence[str]) -> int:
+    """The source that mentions most of the functions; among equals, one that needs no nvcc."""
+    ranks = [
+        (
+            unit.suffix != ".c",
+            sum(bool(re.search(rf"\b{re.escape(name)}\b", unit.text)) for name in names),
+            unit.suffix not in (".cu", ".cuh"),
+        )
+        for unit in units
+    ]
+    return ranks.index(max(ranks))
+
+
+def load_library(path: str, name: str) -> Any:
+    """The Python module `name` if the library holds it, or else `torch.ops`."""
+    with no_fork:
+        import ctypes
+
+        import torch
+    try:
+        if hasattr(ctypes.CDLL(path), f"PyInit_{name}"):
+            return _import(path, name)
+        torch.ops.load_library(path)
+    except (ImportError, OSError) as error:
+        raise LoadError(f"cannot load the extension {name}: {error}") from error
+    return torch.ops
+
+
+def _import(path: str, name: str) -> ModuleType:
+    # pybind11 answers a name that it has seen with the module that it made then. Python finds the
+    # init function by the last part alone.
+    unique = f"kernelcache_{digest({'path': path})[:16]}.{name}"
+    loader = ExtensionFileLoader(unique, path)
+    module = module_from_spec(ModuleSpec(unique, loader, origin=path))
+    module.__name__, module.__file__ = name, path
+    loader.exec_module(module)
+    return module
+
+
+def _operator(wanted: str, namespaces: Sequence[str]) -> Any:
+    """`wanted` is `namespace::operator`, or an operator in one of the source's namespaces."""
+    given, _, name = wanted.rpartition("::")
+    for namespace in [given] if given else namespaces:
+        if found := getattr(getattr(sys.modules["torch"].ops, namespace), name, None):
+            return found
+    raise AttributeError(wanted)

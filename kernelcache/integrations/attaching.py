@@ -1,0 +1,29 @@
+"""What happens when a framework has been imported."""
+
+import logging
+from importlib import import_module
+from types import ModuleType
+
+from kernelcache.integrations.seams import Unsupported
+
+log = logging.getLogger("kernelcache")
+
+_ATTACH = {
+    "triton": "triton:attach",
+    "tilelang": "tilelang:attach",
+    "tvm_ffi": "builders:attach_tvm_ffi",
+    "torch_extension": "builders:attach_torch",
+    "inductor": "inductor:attach",
+}
+
+
+def attach(name: str, module: ModuleType) -> None:
+    ours, _, function = _ATTACH[name].partition(":")
+    try:
+        getattr(import_module(f"kernelcache.integrations.{ours}"), function)(module)
+    except (Unsupported, ImportError) as error:
+        log.warning(
+            "kernelcache leaves %s to its own cache, because %s. Look for a newer kernelcache, or "
+            "set KERNELCACHE_SKIP=%s to silence this",
+            name, error, name,
+        )  # fmt: skip

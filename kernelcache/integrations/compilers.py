@@ -1,0 +1,40 @@
+"""A compiler's identity, for a framework whose own key leaves it out."""
+
+import os
+from dataclasses import replace
+
+from kernelcache.adapters.native import toolchain
+from kernelcache.default import default_cache
+from kernelcache.errors import ToolchainError
+from kernelcache.forking import no_fork
+from kernelcache.manager import KernelCache
+
+
+def identify_compiler(
+    command: str | None = None, *, cache: KernelCache | None = None
+) -> dict[str, str] | None:
+    """A `FileGroup`'s toolchain: a C or C++ compiler (by default ours), or a toolkit's nvcc.
+
+    It goes by content, through wrappers, and holds no path of the compiler's. None means that
+    there is no such program. This takes a millisecond or so, once the compiler is known here.
+    """
+    context = (cache or default_cache())._planner._context
+    environ = dict(os.environ)
+    variables = [*toolchain.HOST_VARIABLES, *toolchain.FOLDER_VARIABLES]
+    identity = toolchain.set_variables(environ, variables)
+    try:
+        if command and os.path.basename(command) == "nvcc":
+            with no_fork:
+                from kernelcache.adapters.cuda.toolkit import find_compilers
+            if not (found := toolchain.search(command, environ)):
+                return None
+            environ = {n: v for n, v in environ.items() if n not in ("CUDA_HOME", "CUDA_PATH")}
+            environ["PATH"] = os.pathsep.join([os.path.dirname(found[0]), *os.get_exec_path()])
+            tools = list(find_compilers(replace(context, environ=environ)))
+        else:
+            environ |= {"CXX": command} if command else {}
+            tools = [toolchain.host_compiler(replace(context, environ=environ))]
+    except ToolchainError:
+        return None
+    context.stamps.save()
+    return identity | {name: value for tool in tools for name, value in tool.identity.items()}

@@ -1,0 +1,32 @@
+"""Python runs this at start-up when its folder is on PYTHONPATH, as under `kernelcache run`."""
+
+import os
+import sys
+from importlib.machinery import PathFinder, SourceFileLoader
+
+
+def _watch_imports(here: str) -> None:
+    # By path, since importing it by name would import the whole package.
+    path = os.path.join(os.path.dirname(here), "watching.py")
+    watching = type(sys)("kernelcache_watching")
+    SourceFileLoader(watching.__name__, path).exec_module(watching)
+    watching.watch(os.environ.get(watching.SKIP_VARIABLE, "").split(","))
+
+
+def _run_hidden_sitecustomize() -> None:
+    # Any installation's copy of this folder is passed over, or two would call each other.
+    ours = os.path.join("kernelcache", "integrations", "startup")
+    others = [entry for entry in sys.path if not entry.rstrip(os.sep).endswith(ours)]
+    spec = PathFinder.find_spec("sitecustomize", others)
+    if spec is not None and spec.loader is not None:
+        from importlib.util import module_from_spec
+
+        module = sys.modules["sitecustomize"] = module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+# The hidden one may chain to the next that it finds, which is this one again.
+_first = not any(hasattr(finder, "kernelcache_pending") for finder in sys.meta_path)
+_watch_imports(os.path.dirname(os.path.abspath(__file__)))
+if _first and __name__ == "sitecustomize":
+    _run_hidden_sitecustomize()
