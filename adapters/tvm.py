@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.machinery import PathFinder
 from typing import Any
 
@@ -83,7 +83,7 @@ def load_library(path: str, functions: Sequence[str]) -> Loaded:
 
     def kernel(name: str) -> Any:
         function = module.get_function(symbol_of(name))
-        return _with_second_try(function, name) if name in functions else function
+        return _bound(module, function, name) if name in functions else function
 
     return Loaded(module, kernel)
 
@@ -94,14 +94,23 @@ def loader_advice(error: Exception) -> str:
     return "; if it links a library of yours, add -Wl,-rpath,FOLDER to link_flags"
 
 
-def _with_second_try(function: Any, name: str) -> Callable[..., Any]:
-    def kernel(*args: object) -> Any:
+def _bound(module: Any, function: Any, name: str) -> Callable[..., Any]:
+    """The quickest way to call a function of our binding; see direct.h."""
+
+    def through_tvm_ffi(*args: object, call: Any = function) -> Any:
         try:
-            return function(*args)
+            return call(*args)
         except (BufferError, OverflowError) as error:
             from kernelcache.adapters.tvm_calls import second_try
 
             return second_try(function, name, args, error)
 
-    kernel.__name__ = kernel.__qualname__ = name
-    return kernel
+    through_tvm_ffi.__name__ = through_tvm_ffi.__qualname__ = name
+    try:
+        offer = module.get_function(f"kernelcache_direct_{symbol_of(name)}")
+    except AttributeError:
+        return through_tvm_ffi
+    made, fallbacks = [through_tvm_ffi], (through_tvm_ffi, partial(through_tvm_ffi, call=offer))
+    offer.release_gil = False
+    offer(id(made), id(fallbacks))
+    return made[-1]

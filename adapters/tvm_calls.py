@@ -12,13 +12,14 @@ from typing import Any
 import tvm_ffi
 
 _NOTES_FOLLOW = 0x6B636E6F746573
+_NO_NOTE = "\0"
 _UNSIGNED_RESULT = re.compile(r": the result (\d+) does not fit in int64")
 
 
 def second_try(function: Any, name: str, args: Sequence[object], error: Exception) -> Any:
     """Finish a call that raised `error`. The kernel runs at most once in all."""
     pairs = [_stand_in(arg, f"{name}: argument {place}") for place, arg in enumerate(args, 1)]
-    if (notes := "".join(note for _, note in pairs)).strip("."):
+    if (notes := "".join(note for _, note in pairs)).strip(_NO_NOTE):
         kept = ctypes.create_string_buffer(notes.encode())
         try:
             return function(
@@ -35,12 +36,12 @@ def _stand_in(arg: Any, where: str) -> tuple[object, str]:
     if isinstance(arg, Integral) and not -(2**63) <= (number := int(arg)) < 2**63:
         return (number - 2**64, "u") if 0 < number < 2**64 else (float(number), "h")
     if not hasattr(arg, "__dlpack__"):
-        return arg, "."
+        return arg, _NO_NOTE
     try:
         tvm_ffi.from_dlpack(arg)
     except BufferError:
         return _read_only(arg, where), "r"
-    return arg, "."
+    return arg, _NO_NOTE
 
 
 def _read_only(array: Any, where: str) -> object:

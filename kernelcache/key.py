@@ -1,7 +1,8 @@
 """Hashes. A request's hash and an entry's key are distinct types, so they cannot be swapped."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from hashlib import sha256
+from shlex import quote
 from typing import NewType
 
 RequestId = NewType("RequestId", str)
@@ -16,9 +17,15 @@ def to_bytes(text: str) -> bytes:
     return text.encode("utf-8", "surrogatepass")
 
 
+def join(words: Sequence[str]) -> str:
+    """Several words as one part, quoted as for a shell so that no two lists collide."""
+    return " ".join(map(quote, words)) if words else ""
+
+
 def encode(parts: Mapping[str, str]) -> bytes:
     """Serialize named parts. Length prefixes keep ("ab", "c") apart from ("a", "bc")."""
-    fields = [to_bytes(text) for pair in sorted(parts.items()) for text in pair]
+    texts = [text for pair in sorted(parts.items()) for text in pair]
+    fields = [text.encode("utf-8", "surrogatepass") for text in texts]
     return b"".join([b"%d:%b" % (len(field), field) for field in fields])
 
 

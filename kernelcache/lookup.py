@@ -1,7 +1,6 @@
 """The second step of a look-up: which of a request's variants, if any, fits here and now."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from kernelcache.differences import describe_change
 from kernelcache.inputs import InputSet
@@ -24,7 +23,7 @@ class Miss:
 NEW = Miss("new", "not built before")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Stored:
     """An entry whose files were whole a moment ago."""
 
@@ -36,7 +35,8 @@ class Stored:
 
     @property
     def library(self) -> Library:
-        paths = {name: Path(self.store.blob_path(blob)) for name, blob in self.record.files.items()}
+        blobs, files = self.store.blobs_folder, self.record.files
+        paths = {name: blobs.joinpath(blob.name[:2], blob.name) for name, blob in files.items()}
         main = paths.pop(LIBRARY)
         extras = {name.removeprefix(EXTRA): path for name, path in paths.items()}
         return Library(main, extras=extras, metadata=self.record.metadata)

@@ -4,16 +4,14 @@ A backend turns a `Request` into a plan: what is keyed, and how to build and loa
 sees the store. The manager runs the plan, and never sees a compiler.
 """
 
-import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from kernelcache.errors import ToolchainError
 from kernelcache.inputs import InputSet
-from kernelcache.key import RequestId, request_id
+from kernelcache.key import RequestId, join, request_id
 from kernelcache.sources import Unit
 from kernelcache.spec import KernelSpec
 from kernelcache.stamps import Notes, Stamps, Watch
@@ -33,7 +31,8 @@ class Library:
     """Anything that JSON can hold."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "path", Path(self.path))
+        if not isinstance(self.path, Path):
+            object.__setattr__(self, "path", Path(self.path))
 
 
 @runtime_checkable
@@ -106,7 +105,7 @@ class Label:
     """`kernel`; `support` for what kernels need at run time; `step` for a part of a build."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Keyed:
     """What decides whether an earlier build fits."""
 
@@ -124,13 +123,13 @@ class Keyed:
     """For a name in an entry's ABI: whether a value other than ours would run here too."""
     units: Sequence[Unit] = ()
     """Kept beside the entry for `inspect`."""
+    request: RequestId = field(init=False)
 
-    @cached_property
-    def request(self) -> RequestId:
-        return request_id(self.parts)
+    def __post_init__(self) -> None:
+        self.request = request_id(self.parts)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Step(Keyed):
     """A build whose product is stored."""
 
@@ -138,7 +137,7 @@ class Step(Keyed):
     """Gets an empty private folder, which outlives any use of the files in it."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Plan(Step):
     """A kernel that is stored."""
 
@@ -148,7 +147,7 @@ class Plan(Step):
     """What `load` would like to find cached, so that `build` stores it too where it can."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class MemoryPlan(Keyed):
     """A kernel that is compiled in the process and never touches the disk."""
 
@@ -168,20 +167,21 @@ class Request:
 
     def parts(self, **overrides: str) -> dict[str, str]:
         """The parts of the key that all backends share. Empty ones are left out."""
-        spec = self.spec
+        spec, units = self.spec, self.units
         parts = {
-            "source": shlex.join(f"{u.name}:{u.digest}{u.format or ''}" for u in self.units),
+            "source": join([f"{unit.name}:{unit.digest}{unit.format or ''}" for unit in units]),
             "target": self.label.target,
             "backend": self.label.backend,
-            "functions": shlex.join(sorted(set(spec.functions))),
-            "flags": shlex.join(spec.flags),
-            "link_flags": shlex.join(spec.link_flags),
-            "defines": shlex.join(f"{name}={value}" for name, value in spec.defines.items()),
+            "functions": join(sorted(set(spec.functions))),
+            "flags": join(spec.flags),
+            "link_flags": join(spec.link_flags),
+            "defines": join([f"{name}={value}" for name, value in spec.defines.items()]),
             "include_dirs": str(len(spec.include_dirs) or ""),
-            "source_dirs": " ".join(str(i) for i, u in enumerate(self.units) if u.folder),
+            "source_dirs": " ".join([str(i) for i, unit in enumerate(units) if unit.folder]),
             "salt": spec.salt,
+            **overrides,
         }
-        return {name: value for name, value in (parts | overrides).items() if value}
+        return {name: value for name, value in parts.items() if value}
 
     def roots(self) -> dict[str, str]:
         """The folders of the sources (`srcN`) and `include_dirs` (`incN`), as named roots."""

@@ -136,7 +136,7 @@ def _pairs(adapter: Adapter) -> dict[tuple[str, str], Adapter]:
 
 def _target_by_suffix(spec: KernelSpec) -> str:
     for item in spec.sources:
-        name = "" if isinstance(item, str) else item.name
-        if kind := targets.BY_SUFFIX.get(os.path.splitext(name)[1].lower()):
+        suffix = "" if isinstance(item, str) else os.path.splitext(item.name)[1]
+        if kind := targets.BY_SUFFIX.get(suffix.lower()):
             return kind
     return "cpu"

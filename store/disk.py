@@ -17,6 +17,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from hashlib import sha256
+from operator import attrgetter
+from pathlib import Path
 from typing import NamedTuple
 
 from kernelcache.errors import StoreError
@@ -55,6 +57,7 @@ class Store:
         self.records, self.blobs, self.staging, self.locks, self.local = (
             f"{self.base}/{name}" for name in ("records", "blobs", "tmp", "locks", "local")
         )
+        self.blobs_folder = Path(self.blobs)
 
     def distrust(self) -> str | None:
         """Why someone else could have planted a binary here, if they could."""
@@ -145,7 +148,7 @@ class Store:
         except OSError:  # Absent, or as good as: the caller builds, and the store then says why.
             return []
         found = [self._read(f"{folder}/{name}") for name in names if RECORD_NAME.fullmatch(name)]
-        return sorted(filter(None, found), key=lambda file: -file.last_used)
+        return sorted(filter(None, found), key=attrgetter("last_used"), reverse=True)
 
     def scan(self, progress: Callable[[float], None] | None = None) -> Iterator[RecordFile]:
         """Every record, damaged ones included. `progress` gets the fraction done."""

@@ -78,7 +78,9 @@ class Record:
             values["files"][LIBRARY]
         except (KeyError, TypeError, AttributeError) as error:
             raise Damaged(f"it is not a record: {error!r}") from None
-        return cls(**values)
+        record = object.__new__(cls)  # A frozen class's constructor is a twentieth of a hit.
+        record.__dict__.update(values)
+        return record
 
 
 _FIELDS = [field.name for field in fields(Record)]

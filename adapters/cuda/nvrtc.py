@@ -1,6 +1,5 @@
 """The `nvrtc` backend: device code to a cubin or PTX on disk, loaded by the driver."""
 
-import shlex
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +13,7 @@ from kernelcache.adapters.native.flags import read_flags
 from kernelcache.adapters.symbols import check_function_name
 from kernelcache.errors import LoadError, SpecError, ToolchainError
 from kernelcache.forking import no_fork
+from kernelcache.key import join
 from kernelcache.plan import Backend, Built, Context, Library, Loaded, Plan, Request
 from kernelcache.sources import check_format
 from kernelcache.stamps import Watch
@@ -43,7 +43,7 @@ class Nvrtc(Backend):
         for unit in request.units:
             check_format(unit, {"cu", "cuda", "source"}, {"cubin", "ptx"})
         flags = read_flags(spec.flags, (), request.watch)
-        parts, roots = request.parts(flags=shlex.join(flags.compile)), request.roots() | flags.roots
+        parts, roots = request.parts(flags=join(flags.compile)), request.roots() | flags.roots
         abi: dict[str, str] = {}
         compatible: dict[str, Callable[[str], bool]] = {}
         key_by_architecture(request.target, parts, abi, compatible)

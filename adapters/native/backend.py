@@ -15,6 +15,7 @@ from kernelcache.adapters.native.flags import Flags, read_flags
 from kernelcache.adapters.native.toolchain import Tool
 from kernelcache.errors import LoadError, SpecError, ToolchainError
 from kernelcache.forking import no_fork
+from kernelcache.key import join
 from kernelcache.plan import Backend, Built, Context, Library, Loaded, Plan, Request
 from kernelcache.sources import Unit, check_format
 from kernelcache.stamps import Watch
@@ -134,7 +135,7 @@ class NativeBackend(Backend):
             _check_unit(unit, target.kind)
         flags = read_flags(spec.flags, spec.link_flags, request.watch)
         support, tools = self.support(request), self.toolset(target.kind)
-        parts = request.parts(flags=shlex.join(flags.compile), link_flags=shlex.join(flags.link))
+        parts = request.parts(flags=join(flags.compile), link_flags=join(flags.link))
         abi, compatible = (
             {**self._platform, **support.abi},
             {**self._compatible, **support.compatible},
@@ -228,7 +229,7 @@ def _says_native(parts: Mapping[str, str], tools: Toolset) -> bool:
 
 def _check_unit(unit: Unit, kind: str) -> None:
     check_format(unit, _SOURCE_FORMATS, set())
-    if kind != "cuda" and unit.suffix.lower() in (".cu", ".metal"):
+    if kind != "cuda" and unit.name.lower().endswith((".cu", ".metal")):
         raise SpecError(f"{unit.name} is not C or C++, so it cannot be built for target {kind!r}")
 
 

@@ -42,7 +42,7 @@ def for_tvm_ffi(request: Request) -> list[Glue]:
         if not exports:
             return ""
         if _is_c(unit):
-            return cuda + include("arguments.h") + "".join(map(_c_entry, exports))
+            return cuda + include("direct.h") + "".join(map(_c_entry, exports))
         bound = cuda + include("binding.h") + "".join(map(_cxx_entry, exports))
         if not cuda:
             return bound
@@ -201,5 +201,5 @@ def _c_entry(export: _Export) -> str:
         "  (void)kc_self;\n"
         "  if (kc_unpack(&kc_call, kc_args, kc_count, kc_values)) return -1;\n"
         f"  KC_RETURN({call});\n"
-        "}\n"
+        f'}}\nKC_DIRECT({export.symbol}, "{export.name}", 1)\n'
     )

@@ -14,14 +14,6 @@
 #define KC_DEVICE kDLCPU
 #endif
 
-#if defined(__clang__) || defined(__CUDACC__)
-#define KC_SHARED static __attribute__((noinline, unused))
-#define KC_RARE static __attribute__((noinline, unused, cold))
-#else  // Optimizing these any harder would take longer than compiling a small kernel.
-#define KC_SHARED static __attribute__((noinline, unused, optimize("Og")))
-#define KC_RARE static __attribute__((noinline, unused, optimize("O0")))
-#endif
-
 // tvm-ffi cannot pass a read-only array or an integer of 2^63 and up. tvm_calls.py then repeats the
 // call with stand-ins, and adds this number and the address of one note for each argument.
 #define KC_NOTES_FOLLOW 0x6b636e6f746573

@@ -5,7 +5,7 @@
 #ifndef KERNELCACHE_BINDING_H_
 #define KERNELCACHE_BINDING_H_
 
-#include <kernelcache/arguments.h>
+#include <kernelcache/direct.h>
 #ifdef __cpp_exceptions
 #if __has_include(<bits/exception.h>) && !defined(_LIBCPP_VERSION) && !defined(__clang__)
 #include <bits/c++config.h>
@@ -123,7 +123,7 @@ template <> struct Bind<false> {
     const char* notes = kc_notes(args, count);
     if (!notes) return full(nullptr, args, count, result);
     int at = 0;
-    while (notes[at] == '.') ++at;
+    while (!notes[at]) ++at;
     return notes[at] == KC_NOTE_READ_ONLY
                ? kc_raise(&call, "ValueError", "argument %d is read-only, and tvm-ffi's tensor types need a writable tensor", at + 1)
                : kc_raise(&call, "OverflowError", "argument %d is out of range for int64", at + 1);
@@ -142,7 +142,8 @@ template <> struct Bind<false> {
     return ::kernelcache::detail::Bind<light>::call<known>(                                         \
         KC_FUNCTION(__VA_ARGS__), full, KcCall{label, names, nullptr, -1, -1}, kc_args, kc_count,   \
         kc_result);                                                                                 \
-  }
+  }                                                                                                 \
+  KC_DIRECT(symbol, label, light)
 
 #define KC_BIND_LIGHT(symbol, label, names, ...)                                                    \
   static_assert(KC_CHOICE(__VA_ARGS__)::possible,                                                   \

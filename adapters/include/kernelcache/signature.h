@@ -8,6 +8,14 @@
 
 #define KC_EXPORT __attribute__((visibility("default")))
 
+#if defined(__clang__) || defined(__CUDACC__)
+#define KC_SHARED static __attribute__((noinline, unused))
+#define KC_RARE static __attribute__((noinline, unused, cold))
+#else  // Optimizing shared code any harder would take longer than compiling a small kernel.
+#define KC_SHARED static __attribute__((noinline, unused, optimize("Og")))
+#define KC_RARE static __attribute__((noinline, unused, optimize("O0")))
+#endif
+
 typedef union {
   __INT64_TYPE__ whole;
   double real;

@@ -1,0 +1,114 @@
+// The usual call of a CPU kernel, from Python straight to its tvm-ffi entry point.
+//
+// tvm-ffi makes an owning copy of each tensor's description, which is most of a call's cost. This
+// borrows it instead: from torch by DLPack's exchange API, from NumPy by the buffer protocol. It
+// checks nothing, since the entry point does; a call with any other argument goes through tvm-ffi.
+#ifndef KERNELCACHE_DIRECT_H_
+#define KERNELCACHE_DIRECT_H_
+
+#include <kernelcache/arguments.h>
+
+#if defined(__ELF__) && !defined(KERNELCACHE_CUDA)
+#include <kernelcache/python.h>
+
+typedef struct {
+  void* data;
+  KcObject* owner;
+  long size, item_size;
+  int read_only, ndim;
+  const char* format;
+  int64_t *shape, *strides, *suboffsets;
+  void* internal;
+} KcBuffer;
+enum { KC_MOST_DIRECT = 32, KC_WRITABLE_C_ARRAY = 0x3d /* PyBUF_WRITABLE, FORMAT, C_CONTIGUOUS */ };
+
+KC_PYTHON(int, PyObject_GetBuffer, (KcObject*, KcBuffer*, int))
+KC_PYTHON(void, PyBuffer_Release, (KcBuffer*))
+KC_PYTHON(KcObject*, PyLong_FromLongLong, (long long))
+KC_PYTHON(KcObject*, PyFloat_FromDouble, (double))
+KC_PYTHON(KcObject*, PyBool_FromLong, (long))
+KC_PYTHON(KcObject*, Py_BuildValue, (const char*, ...))
+KC_PYTHON(int, PyList_Append, (KcObject*, KcObject*))
+
+// `self` is the entry point's address, then the pair of Python functions from `kc_offer`.
+KC_SHARED KcObject* kc_call_directly(KcObject* self, KcObject* const* args, long count) {
+  TVMFFIAny values[KC_MOST_DIRECT], result;
+  DLTensor tensors[KC_MOST_DIRECT];
+  KcBuffer buffers[KC_MOST_DIRECT], *buffer = buffers;
+  long index;
+  int status = 0;
+  for (index = 0; index < count && index < KC_MOST_DIRECT; ++index) {
+    KcObject *const arg = args[index], *const type = kc_type_of(arg);
+    TVMFFIAny* const value = values + index;
+    if (type == &kc_PyFloat_Type) {
+      value->type_index = kTVMFFIFloat;
+      value->v_float64 = kc_PyFloat_AsDouble(arg);
+      continue;
+    }
+    if (type == &kc_PyLong_Type || type == &kc_PyBool_Type) {
+      value->type_index = kTVMFFIInt;
+      if ((value->v_int64 = kc_PyLong_AsLongLong(arg)) == -1 && kc_PyErr_Occurred()) break;
+      continue;
+    }
+    const KcType* const known = kc_learn(type);
+    DLTensor* const tensor = tensors + index;
+    value->type_index = kTVMFFIDLTensorPtr;
+    value->v_ptr = tensor;
+    if (known->exchange) {
+      if (known->exchange->view(arg, tensor)) break;
+      continue;
+    }
+    if (!known->has_dlpack || kc_PyObject_GetBuffer(arg, buffer, KC_WRITABLE_C_ARRAY)) break;
+    const char *const formats = "bhilqBHILQefd??", *const format = __builtin_strchr(formats, *buffer->format);
+    const DLTensor described = {
+        buffer->data, {kDLCPU, 0}, buffer->ndim,
+        {(uint8_t)(*buffer->format == '?' ? 6 : (format - formats) / 5), (uint8_t)(buffer->item_size * 8), 1},
+        buffer->shape, 0, 0};
+    *tensor = described;
+    if (buffer++->format[1] || !format) break;
+  }
+  if (index == count) {
+    const TVMFFISafeCallType entry = (TVMFFISafeCallType)kc_PyLong_AsVoidPtr(kc_PyTuple_GetItem(self, 0));
+    void* const thread = kc_PyEval_SaveThread();
+    result.type_index = kTVMFFINone;
+    status = entry(0, values, (int32_t)count, &result);
+    kc_PyEval_RestoreThread(thread);
+  }
+  while (buffer != buffers) kc_PyBuffer_Release(--buffer);
+  if (index != count || status) {
+    return kc_forward(kc_PyTuple_GetItem(kc_PyTuple_GetItem(self, 1), status != 0), args, status ? 0 : count, 0);
+  }
+  if (result.type_index == kTVMFFIFloat) return kc_PyFloat_FromDouble(result.v_float64);
+  if (result.type_index == kTVMFFIInt) return kc_PyLong_FromLongLong(result.v_int64);
+  if (result.type_index == kTVMFFIBool) return kc_PyBool_FromLong(result.v_int64);
+  kc_Py_IncRef(&kc__Py_NoneStruct);
+  return &kc__Py_NoneStruct;
+}
+
+// Called with the GIL held and the addresses of a list and of a pair of functions: one for other
+// calls, one to raise the entry point's error. Appends the direct function to the list.
+// Called with nothing, it has tvm-ffi raise that error.
+KC_RARE int kc_offer(KcMethod* method, TVMFFISafeCallType entry, const TVMFFIAny* args, int count) {
+  if (count != 2) return -1;
+  if (!entry || !kc_PyObject_GetBuffer) return 0;
+  KcObject* self = kc_Py_BuildValue("KO", (unsigned long long)entry, args[1].v_ptr);
+  KcObject* function = self ? kc_PyCFunction_NewEx(method, self, 0) : 0;
+  if (function) kc_PyList_Append((KcObject*)args[0].v_ptr, function);
+  kc_Py_DecRef(function);
+  kc_Py_DecRef(self);
+  kc_PyErr_Clear();
+  return 0;
+}
+
+#define KC_DIRECT(symbol, label, light)                                                            \
+  KC_LINKAGE KC_EXPORT int __tvm_ffi_kernelcache_direct_##symbol(                                  \
+      void* kc_self, const TVMFFIAny* kc_args, int32_t kc_count, TVMFFIAny* kc_result) {           \
+    static KcMethod kc_method = {label, (void (*)(void))kc_call_directly, KC_METH_FASTCALL, 0};    \
+    (void)kc_self, (void)kc_result;                                                                \
+    return kc_offer(&kc_method, light ? __tvm_ffi_##symbol : 0, kc_args, kc_count);                \
+  }
+#else
+#define KC_DIRECT(symbol, label, light)
+#endif
+
+#endif  // KERNELCACHE_DIRECT_H_
