@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from kernelcache.differences import Explanation
 from kernelcache.entry import Entry, entry_of
 from kernelcache.errors import KernelCacheError, StoreError
-from kernelcache.forking import KeyedLocks
+from kernelcache.forking import KeyedLocks, no_fork
 from kernelcache.host import usable_cores
 from kernelcache.lookup import Stored
 from kernelcache.maintenance import Maintenance
@@ -55,6 +55,11 @@ class KernelCache(Maintenance):
             load_support=lambda spec: self._load(spec, "support"),
         )
         self._planner = Planner(context, adapters, hook)
+        self._recorder = None
+        if self.settings.record is not None:
+            with no_fork:
+                from kernelcache.warming.recording import Recorder
+            self._recorder = Recorder(self.settings.record, provider.warnings)
         self._unsaved_stamps = Stamps()
         self._loading = KeyedLocks()
         self._pools: dict[int, ThreadPoolExecutor] = {}
@@ -79,7 +84,7 @@ class KernelCache(Maintenance):
 
     def build(self, spec: KernelSpec) -> Entry:
         """Store the kernel without loading it, which needs no device. Raises if it cannot."""
-        plan = self._planner.plan(spec, Watch())
+        plan = self._plan(spec, Watch(), "kernel")
         if isinstance(plan, MemoryPlan):
             raise StoreError(
                 f"there is nothing to store for {plan.label.name}: the {plan.label.backend} "
@@ -99,14 +104,25 @@ class KernelCache(Maintenance):
             return Explanation(True, "in memory", slot.module.cache_info.key)
         if isinstance(plan, MemoryPlan):
             return Explanation(False, f"not compiled yet; {plan.label.backend} is memory-only")
-        found = self._provider.look_up(plan)
+        found = self._provider.fetch(plan, peek=True)
         if isinstance(found, Stored):
-            return Explanation(True, f"stored in {found.store.root}", found.record.key)
+            place = "the remote" if found.origin == "remote" else found.store.root
+            return Explanation(True, f"stored in {place}", found.record.key)
         return Explanation(False, self._provider.reason(plan, found, limit=None))
+
+    def _plan(self, spec: KernelSpec, watch: Watch, kind: str) -> Plan | MemoryPlan:
+        """Every spec comes this way before memory can answer for it, so a recording misses none."""
+        plan = None
+        try:
+            plan = self._planner.plan(spec, watch, kind)
+            return plan
+        finally:
+            if self._recorder is not None and kind == "kernel" and isinstance(spec, KernelSpec):
+                self._recorder.note(spec, plan)
 
     def _load(self, spec: KernelSpec, kind: str) -> Module:
         watch = Watch()
-        plan = self._planner.plan(spec, watch, kind)
+        plan = self._plan(spec, watch, kind)
         with self._loading.hold(plan.request):
             if slot := self._memory.match(plan, self._stamps_for(plan), watch):
                 self._memory.shortcut(spec, watch, slot)

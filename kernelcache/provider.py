@@ -1,4 +1,4 @@
-"""From a plan to its files: disk, layers, then lock, look again, build and publish."""
+"""From a plan to its files: disk, layers, remote, then lock, look again, build and publish."""
 
 import logging
 import time
@@ -7,10 +7,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from kernelcache import differences, publishing
 from kernelcache.errors import CacheMiss, LoadError, StoreError, ToolchainError
+from kernelcache.forking import no_fork
 from kernelcache.key import entry_key
 from kernelcache.lookup import NEW, Matcher, Miss, Stored, closest
 from kernelcache.memory import Memory
@@ -25,6 +26,9 @@ from kernelcache.store.locks import build_lock
 from kernelcache.store.notes import LocalNotes
 from kernelcache.store.records import Record
 from kernelcache.trust import Trust, Warnings
+
+if TYPE_CHECKING:
+    from kernelcache.shipping.sharing import Sharing
 
 log = logging.getLogger("kernelcache")
 
@@ -71,6 +75,7 @@ class Provider:
         self.tally = Tally(self.notes)
         self._memory = memory
         self._swept = False
+        self._sharing: Sharing | None = None
 
     def load(self, plan: Plan) -> Delivery:
         return self._provide(plan, lambda product: _load(plan, product), self.settings.on_miss)
@@ -81,6 +86,8 @@ class Provider:
         def stored_only(product: Stored | Private) -> Stored:
             if isinstance(product, Private):
                 raise StoreError(f"{step.label.name} was built but not stored: {product.why}")
+            if product.store not in (self.store, *self.layers):
+                raise StoreError(f"{step.label.name} cannot be stored in {self.store.root}")
             return product
 
         return self._provide(step, stored_only, quiet=True)
@@ -111,6 +118,25 @@ class Provider:
                 return found
             misses.append(found)
         return closest(misses)
+
+    def sharing(self, wanted: Keyed) -> "Sharing | None":
+        """The remote, if there is one and such an entry belongs in it."""
+        if self.settings.remote is None or wanted.label.kind == "step":
+            return None
+        with no_fork:
+            from kernelcache.shipping.sharing import Sharing
+
+            self._sharing = self._sharing or Sharing(self.settings, self.matcher, self.warnings)
+        return self._sharing
+
+    def fetch(self, wanted: Keyed, *, peek: bool = False) -> Stored | Miss:
+        """`look_up`, then the remote. With `peek`, a remote entry's files stay where they are."""
+        found = self.look_up(wanted)
+        if isinstance(found, Stored) or (sharing := self.sharing(wanted)) is None:
+            return found
+        store = None if self.trust.objection(self.store) else self.store
+        theirs = sharing.peek(wanted) if peek else sharing.fetch(wanted, store)
+        return theirs if isinstance(theirs, Stored) or found == NEW else found
 
     def readable(self) -> Iterator[Store]:
         for store in (self.store, *self.layers):
@@ -152,7 +178,7 @@ class Provider:
     @contextmanager
     def claim(self, wanted: Keyed, on_miss: str) -> Iterator[Stored | Miss]:
         """Yield the entry; or else a reported Miss, while holding the lock on building it."""
-        found = self.look_up(wanted)
+        found = first = self.fetch(wanted)
         if isinstance(found, Miss) and (on_miss == "error" or wanted.missing_tool):
             self.report_miss(wanted, found, on_miss)
         looked_unlocked = False
@@ -162,6 +188,8 @@ class Provider:
                 if looked_unlocked or not waited:
                     found = self.look_up(wanted)
                     if isinstance(found, Miss):
+                        if found == NEW and isinstance(first, Miss):
+                            found = first  # It has what the remote said.
                         self.report_miss(wanted, found, on_miss)
                         yield found
                         return
@@ -198,6 +226,8 @@ class Provider:
                 if self.notes.read("untracked", wanted.request):
                     self.notes.write("untracked", wanted.request, None)
                 self.stamps.save()
+                if self.settings.remote_upload and (sharing := self.sharing(wanted)):
+                    sharing.offer(stored)
                 return stored
         if not quiet:
             self.warnings.once(topic, f"{name} was built but not stored: {why}")

@@ -4,8 +4,9 @@ One small parser per setting serves all three, since a hit must not pay for impo
 """
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,14 @@ class Settings:
     trusted_dirs: tuple[Path, ...] = ()
     # The largest CUTLASS builds take tens of minutes; this only has to end a hung compiler.
     compile_timeout: float = 4 * 3600
+    remote: str | None = field(default=None, repr=False)  # It may hold a password.
+    remote_upload: bool = False
+    # Above a cold request across an ocean, and about what one small CUDA kernel takes to build.
+    remote_timeout: float = 3
+    record: Path | None = None
+    trusted_keys: tuple[str | Path, ...] = ()
+    signing_key: str | Path | None = field(default=None, repr=False)
+    trust_pickles: bool = False
 
 
 def _path(value: object, base: Path) -> Path:
@@ -54,6 +63,61 @@ def _positive(parse: Callable[[object], float]) -> Callable[[object, Path], floa
     return parser
 
 
+def _flag(value: object, base: Path) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError(f"{value!r} is neither true nor false")
+    return word in ("1", "true", "yes", "on")
+
+
+def _optional(parse: Callable[[object, Path], Any]) -> Callable[[object, Path], Any]:
+    """Lets an argument turn off what a variable or config.toml turned on."""
+    return lambda value, base: None if value is False or value == "" else parse(value, base)
+
+
+def _remote(value: object, base: Path) -> str:
+    """Its errors never quote the value, which may hold a password."""
+    from urllib.parse import quote, urlsplit
+
+    text = str(value).strip()
+    if isinstance(value, os.PathLike) or (text.startswith(("/", ".", "~")) and "://" not in text):
+        return _path(value, base).as_uri()
+    try:
+        url = urlsplit(text)
+        _ = url.port
+    except ValueError:
+        raise ValueError("it is not a URL; percent-encode any / ? # or @ in a password") from None
+    if url.scheme == "file" and text[4:8] == ":///":
+        return "file://" + quote(text[7:], safe="/%")
+    if url.scheme not in ("s3", "gs", "az", "http", "https") or not url.hostname:
+        raise ValueError(
+            "write it like s3://BUCKET/PREFIX, gs://BUCKET, az://CONTAINER, https://HOST/PATH "
+            "or file:///FOLDER"
+        )
+    if "@" in url.path + url.fragment:
+        raise ValueError("percent-encode any / ? # or @ in a password, and @ in a path")
+    if not url.scheme.startswith("http") and (url.query or "@" in url.netloc):
+        raise ValueError(f"{url.scheme}:// takes credentials and options from variables only")
+    return url.geturl()
+
+
+def _key(value: object, base: Path) -> str | Path:
+    """A key itself, or the file that holds it. `shipping.keys` reads and checks either."""
+    if isinstance(value, str) and re.match(r"\s*ed25519(\.secret-|-[\w-]{20,}\s*$)", value):
+        return value.strip()
+    if isinstance(value, bytes):
+        raise ValueError("it must be text or a path, not bytes")
+    return _path(value, base)
+
+
+def _keys(value: object, base: Path) -> tuple[str | Path, ...]:
+    if isinstance(value, str):
+        # Text with no key in it is a mistake, and must not pass for "trust everything".
+        items = [item.strip() for item in re.split(rf"[,\n{os.pathsep}]", value)]
+        value = list(filter(None, items)) or ([value] if value else [])
+    return tuple(_key(item, base) for item in (value if isinstance(value, Iterable) else [value]))
+
+
 # Each parser gets the value and the folder that a relative path starts from.
 _PARSERS: dict[str, Callable[[object, Path], Any]] = {
     "root": _path,
@@ -62,6 +126,13 @@ _PARSERS: dict[str, Callable[[object, Path], Any]] = {
     "layers": _paths,
     "trusted_dirs": _paths,
     "compile_timeout": _positive(parse_duration),
+    "remote": _optional(_remote),
+    "remote_upload": _flag,
+    "remote_timeout": _positive(parse_duration),
+    "record": _optional(_path),
+    "trusted_keys": _keys,
+    "signing_key": _optional(_key),
+    "trust_pickles": _flag,
 }
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from kernelcache import __version__
-from kernelcache.cli import diagnosing, listing, running, upkeep
+from kernelcache.cli import diagnosing, listing, running, shipping, upkeep, warming
 
 app = typer.Typer(
     add_completion=False,
@@ -44,5 +44,9 @@ app.command()(diagnosing.explain)
 app.command()(upkeep.verify)
 app.command()(upkeep.prune)
 app.command()(upkeep.clear)
+app.command()(warming.warm)
+app.command()(shipping.export)
+app.command("import")(shipping.import_)
+app.command()(shipping.keygen)
 app.command(context_settings=running.SETTINGS)(running.run)
 app.command()(diagnosing.doctor)

@@ -10,6 +10,7 @@ import typer
 
 from kernelcache import __version__, host
 from kernelcache.cli import options, output
+from kernelcache.differences import Explanation
 from kernelcache.errors import KernelCacheError
 from kernelcache.manager import KernelCache
 from kernelcache.settings import config_path
@@ -20,7 +21,10 @@ _Words = list[str] | None
 
 def explain(
     context: typer.Context,
-    files: Annotated[list[Path], typer.Argument(help="The source files of one kernel.")],
+    files: Annotated[
+        list[Path],
+        typer.Argument(help="The source files of one kernel; or manifests and recordings."),
+    ],
     functions: Annotated[_Words, typer.Option("--function", "-f", help="A name to export.")] = None,
     target: Annotated[str | None, typer.Option(help="Default: by file suffix.")] = None,
     backend: Annotated[str, typer.Option(help="The backend.")] = "auto",
@@ -33,6 +37,12 @@ def explain(
     as_json: options.Json = False,
 ) -> None:
     """Say whether a kernel would hit and, if not, what differs. Builds nothing."""
+    if any(file.suffix.lower() in (".toml", ".jsonl") for file in files):
+        given = (functions, flags, link_flags, defines, include_dirs, name, salt, backend != "auto")
+        if any(given):
+            raise typer.BadParameter("a manifest or recording takes only --target and --json")
+        _explain_each(options.open_cache(context), files, target, as_json)
+        return
     pairs = (define.partition("=") for define in defines or ())
     spec = KernelSpec(
         files,
@@ -51,6 +61,22 @@ def explain(
         output.print_json(asdict(explanation))
     else:
         output.say(str(explanation))
+
+
+def _explain_each(cache: KernelCache, files: list[Path], target: str | None, as_json: bool) -> None:
+    from kernelcache.warming.reading import read_jobs
+
+    rows: list[dict[str, Any]] = []
+    for job in read_jobs(files, [target] if target else []):
+        try:
+            shown, explanation = job.plan(cache).label.target, cache.explain(job.spec)
+        except KernelCacheError as error:
+            shown, explanation = job.spec.target or "auto", Explanation(False, str(error))
+        rows.append({"name": job.label, "target": shown, **asdict(explanation)})
+        if not as_json:
+            output.say(f"{job.label} ({shown}): {explanation}")
+    if as_json:
+        output.print_json(rows)
 
 
 def doctor(context: typer.Context, as_json: options.Json = False) -> None:

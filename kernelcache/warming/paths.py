@@ -1,0 +1,55 @@
+"""The paths of a spec, including those inside its flags, and moving them somewhere else."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from kernelcache.adapters import BUILT_IN
+from kernelcache.adapters.native.flags import Flags, _Rewriter
+from kernelcache.spec import KernelSpec, Source
+from kernelcache.stamps import Watch
+
+_ROOT = re.compile(r"kc\.(arg\d+)\b")
+
+
+class _RewriterAt(_Rewriter):
+    def __init__(self, flags: Flags, files: list[tuple[str, str]], base: str) -> None:
+        super().__init__(flags, files, Watch())
+        self._base = base
+
+    def _absolute(self, name: str) -> str:
+        return os.path.join(self._base, name)
+
+
+def split_flags(spec: KernelSpec, base: str) -> Flags:
+    """The flags with `kc.argN` for each folder that they name. Relative ones start at `base`.
+
+    Raises SpecError. Another party's adapter keys its flags as written, so those stay as they are.
+    """
+    if spec.backend.strip().lower() not in {"auto", *(name for _, name in BUILT_IN)}:
+        return Flags(list(spec.flags), list(spec.link_flags))
+    flags = Flags()
+    flags.compile = _RewriterAt(flags, flags.compile_files, base).rewrite(spec.flags)
+    flags.link = _RewriterAt(flags, flags.link_files, base).rewrite(spec.link_flags)
+    return flags
+
+
+def moved(spec: KernelSpec, flags: Flags, move: Callable[[str], str]) -> KernelSpec:
+    """The spec with `flags`, and with every path put through `move`. Its key is unchanged."""
+
+    def source(item: str | Path | Source) -> str | Path | Source:
+        if isinstance(item, Source) and item.folder:
+            return Source(item.name, item.text, folder=move(os.path.abspath(item.folder)))
+        return Path(move(str(item))) if isinstance(item, Path) else item
+
+    def folder(match: re.Match[str]) -> str:
+        return move(flags.roots[match[1]]) if match[1] in flags.roots else match[0]
+
+    sources = list(map(source, spec.sources))
+    return spec.replace(
+        source=sources if isinstance(spec.source, tuple) else sources[0],
+        include_dirs=[move(str(path)) for path in spec.include_dirs],
+        flags=[_ROOT.sub(folder, word) for word in flags.compile],
+        link_flags=[_ROOT.sub(folder, word) for word in flags.link],
+    )

@@ -1,0 +1,158 @@
+"""Reading a recording, perhaps in another checkout. `recording` describes the format."""
+
+import codecs
+import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+from pydantic import BaseModel, Field, ValidationError
+
+from kernelcache.adapters.native.flags import Flags
+from kernelcache.errors import SpecError
+from kernelcache.spec import KernelSpec, Source
+from kernelcache.warming.jobs import Job
+from kernelcache.warming.paths import moved
+from kernelcache.warming.recording import FORMAT
+
+log = logging.getLogger("kernelcache")
+
+_START = b'{"format"'
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages/(.+)")
+
+
+class _Source(BaseModel):
+    path: str | None = None
+    text: str | None = None
+    name: str | None = None
+    folder: str | None = None
+
+
+class _Line(BaseModel):
+    folder: str
+    cwd: str
+    source: Annotated[list[_Source], Field(min_length=1)]
+    roots: dict[str, str] = {}
+    functions: list[str] = []
+    target: str | None = None
+    backend: str = "auto"
+    flags: list[str] = []
+    link_flags: list[str] = []
+    defines: dict[str, str] = {}
+    include_dirs: list[str] = []
+    name: str | None = None
+    salt: str = ""
+
+
+def is_recording(path: Path) -> bool:
+    try:
+        with open(path, "rb") as file:
+            start = file.read(64).removeprefix(codecs.BOM_UTF8).lstrip()
+    except OSError as error:
+        raise SpecError(f"cannot read {path}: {error.strerror}") from None
+    return path.suffix.lower() == ".jsonl" or start.startswith(b"{")
+
+
+def read_recording(path: Path) -> list[Job]:
+    jobs, here = [], os.path.realpath(path.absolute().parent)
+    with open(path, "rb") as file:
+        for number, raw in enumerate(file, 1):
+            where = f"{path}, line {number}"
+            if line := _parse(raw.removeprefix(codecs.BOM_UTF8).strip(), where):
+                try:
+                    spec = _spec(line, here)
+                except (SpecError, ValueError) as error:
+                    raise SpecError(f"{where}: {error}") from None
+                jobs.append(Job(spec, where, " ".join(map("=".join, spec.defines.items()))))
+    return jobs
+
+
+def _parse(raw: bytes, where: str) -> _Line | None:
+    if not raw:
+        return None
+    try:
+        value = json.loads(raw)
+    except (ValueError, RecursionError):
+        if not _START.startswith(raw[: len(_START)]):
+            raise SpecError(f"{where} is not JSON; remove it, or record again") from None
+        log.warning("%s is cut short, as by a process killed while writing; skipping it", where)
+        return None
+    if isinstance(value, dict) and (version := value.get("format", FORMAT)) != FORMAT:
+        raise SpecError(f"{where} has format {version!r}, not {FORMAT}; upgrade kernelcache")
+    try:
+        return _Line.model_validate(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"])) or "the line"
+        raise SpecError(f"{where}: {field}: {first['msg']}; remove it, or record again") from None
+
+
+def _spec(line: _Line, here: str) -> KernelSpec:
+    named = [item.path or item.folder for item in line.source]
+    locate = _locator(line, here, [*filter(None, named), *line.include_dirs, *line.roots.values()])
+
+    def source(item: _Source) -> str | Path | Source:
+        if item.path is not None:
+            path = Path(locate(item.path))
+            if item.text is None or path.exists():
+                return path
+            return Source(path.name, item.text, folder=str(path.parent))
+        if item.text is None:
+            raise SpecError("a source has neither a path nor a text")
+        if item.name is None:
+            return item.text
+        return Source(item.name, item.text, folder=item.folder and locate(item.folder))
+
+    sources = list(map(source, line.source))
+    spec = KernelSpec(
+        sources if len(sources) > 1 else sources[0],
+        include_dirs=list(map(locate, line.include_dirs)),
+        **line.model_dump(include={"functions", "target", "backend", "defines", "name", "salt"}),
+    )
+    roots = {name: locate(folder) for name, folder in line.roots.items()}
+    return moved(spec, Flags(line.flags, line.link_flags, roots), str)
+
+
+class _Move(NamedTuple):
+    old: str
+    new: str
+
+    def of(self, path: str) -> str:
+        return os.path.normpath(os.path.join(self.new, os.path.relpath(path, self.old)))
+
+    def evidence(self, paths: Sequence[str]) -> int:
+        """How many of the paths it leads to. The folder itself and its parents prove nothing."""
+        telling = (path for path in paths if os.path.commonpath([path, self.old]) != path)
+        return sum(os.path.exists(self.of(path)) for path in telling)
+
+
+def _locator(line: _Line, here: str, paths: Sequence[str]) -> Callable[[str], str]:
+    """The project went either where the recording went, or where the working folder now is."""
+
+    def original(path: str) -> str:
+        return os.path.normpath(os.path.join("/", line.folder, path))
+
+    originals = [path for path in map(original, paths) if not _INSTALLED.fullmatch(path)]
+    with_recording, with_cwd = _Move(original("."), here), _Move(original(line.cwd), os.getcwd())
+    by_recording, by_cwd = with_recording.evidence(originals), with_cwd.evidence(originals)
+    # A recording that stayed put still leads to the old checkout, so a tie goes to the new one.
+    stayed = with_recording.old == with_recording.new
+    move = (
+        with_cwd
+        if by_cwd > by_recording or (stayed and by_cwd == by_recording > 0)
+        else with_recording
+    )
+
+    def locate(path: str) -> str:
+        path = original(path)
+        installed = _INSTALLED.fullmatch(path)
+        packages = (
+            [os.path.abspath(f"{at or '.'}/{installed[1]}") for at in sys.path] if installed else []
+        )
+        return next(filter(os.path.exists, [*packages, move.of(path), path]), move.of(path))
+
+    return locate

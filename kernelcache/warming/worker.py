@@ -1,0 +1,81 @@
+"""What runs on an executor's worker: a task comes in, and a bundle or an error goes back."""
+
+import io
+import os
+from dataclasses import dataclass
+
+from kernelcache.errors import CompileError, KernelCacheError, StoreError
+from kernelcache.lookup import Stored
+from kernelcache.manager import KernelCache
+from kernelcache.plan import Plan
+from kernelcache.scratch import Scratch
+from kernelcache.sources import Hook, Unit
+from kernelcache.stamps import Watch
+from kernelcache.store import bundle
+from kernelcache.warming.jobs import support_plans
+from kernelcache.warming.packing import Task
+from kernelcache.warming.paths import moved
+
+
+@dataclass(frozen=True)
+class Result:
+    bundle: bytes = b""
+    error: str | None = None
+
+
+def build_task(task: Task) -> Result:
+    """The worker's own cache keeps its toolchain's identity and precompiled headers warm."""
+    with Scratch() as scratch:
+        top = str(scratch.path / "client")
+        try:
+            _unpack(task, top)
+            try:
+                return Result(_build(task, top, task.root))
+            except StoreError:
+                return Result(_build(task, top, str(scratch.path / "cache")))
+        except (KernelCacheError, OSError) as error:
+            where = "" if isinstance(error, CompileError) else f"on {os.uname().nodename}: "
+            return Result(error=where + str(error).replace(top, ""))
+
+
+def _unpack(task: Task, top: str) -> None:
+    """Each path keeps its place below `top`, so that includes with `..` still lead somewhere."""
+
+    def below(path: str) -> str:
+        return top + os.path.normpath(os.path.join("/", path))
+
+    for folder in {*task.folders, *map(os.path.dirname, task.files)}:
+        steps = folder.split("/")
+        for end in [*(i for i, step in enumerate(steps) if step == ".."), len(steps)]:
+            os.makedirs(below("/".join(steps[:end])), exist_ok=True)
+    for path, content in task.files.items():
+        with open(below(path), "wb") as file:
+            file.write(content)
+        os.utime(below(path), (1, 1))  # gcc takes a `#pragma once` header's twin by time and text.
+
+
+def _build(task: Task, top: str, root: str | None) -> bytes:
+    hook = None if task.hooked is None else _replaying(list(task.hooked))
+    cache = KernelCache(root, hook=hook, remote=False, record=False)
+    plan = cache._planner.plan(moved(task.spec, task.flags, top.__add__), Watch())
+    if not isinstance(plan, Plan):
+        raise KernelCacheError(f"the backend {plan.label.backend} stores nothing here")
+    entries: list[Stored] = [cache._provider.build(plan)]
+    for helper in support_plans(cache, plan):
+        try:
+            entries.append(cache._provider.build(helper))
+        except KernelCacheError:  # The client tries in its turn, and says why if it fails too.
+            continue
+    output = io.BytesIO()
+    bundle.write(output, [(entry.store, entry.record) for entry in entries])
+    return output.getvalue()
+
+
+def _replaying(units: list[Unit]) -> Hook:
+    def hook(source: str, target: str) -> str | tuple[str | bytes, str]:
+        unit = units.pop(0)
+        if unit.format is None:
+            return unit.text
+        return (unit.text if unit.payload is None else unit.payload, unit.format)
+
+    return hook
