@@ -73,14 +73,14 @@ class TorchExtension(NativeBackend):
         return glue
 
     def load(self, request: Request, library: Library) -> Loaded:
-        name = request.spec.defines[NAME]
-        native = load_library(str(library.path), name)
+        defines = request.spec.defines
+        native = load_library(str(library.path), defines[NAME])
 
         def kernel(wanted: str) -> Any:
             if native is not sys.modules["torch"].ops and hasattr(native, wanted):
                 return getattr(native, wanted)
             found = [space for unit in request.units for space in _NAMESPACE.findall(unit.text)]
-            return _operator(wanted, [name if space == NAME else space for space in found])
+            return _operator(wanted, [defines.get(space, space) for space in found])
 
         return Loaded(native, kernel)
 

@@ -23,7 +23,7 @@ def attach(name: str, module: ModuleType) -> None:
         getattr(import_module(f"kernelcache.integrations.{ours}"), function)(module)
     except (Unsupported, ImportError) as error:
         log.warning(
-            "kernelcache leaves %s to its own cache, because %s. Look for a newer kernelcache, or "
+            "kernelcache leaves %s to its own cache, because %s; %s, or "
             "set KERNELCACHE_SKIP=%s to silence this",
-            name, error, name,
+            name, error, getattr(error, "advice", Unsupported.advice), name,
         )  # fmt: skip

@@ -11,6 +11,12 @@ _ORIGINAL = "_kernelcache_original"
 class Unsupported(Exception):
     """Why a framework keeps its own cache. Raised before anything in it has been changed."""
 
+    advice = "look for a newer kernelcache"
+
+    def __init__(self, reason: str, advice: str = advice) -> None:
+        super().__init__(reason)
+        self.advice = advice
+
 
 def require_version(package: str, version: object, oldest: str, newest: str) -> None:
     """`oldest` and `newest` have as many parts as count."""

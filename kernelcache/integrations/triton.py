@@ -27,7 +27,7 @@ def attach(triton: ModuleType) -> None:
     require_version("Triton", require(triton, "__version__"), "3.6", "3.9")
     knobs, cache = require(triton, "knobs"), import_module("triton.runtime.cache")
     if chosen := require(require(knobs, "cache"), "manager_class"):
-        raise Unsupported(f"TRITON_CACHE_MANAGER already names {chosen.__name__}")
+        raise Unsupported(f"TRITON_CACHE_MANAGER already names {chosen.__name__}", "unset it")
     for knob in _DEBUGGING:
         require(require(knobs, "compilation"), knob)
     own = require(cache, "FileCacheManager", "key override dump")

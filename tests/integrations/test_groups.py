@@ -1,0 +1,162 @@
+"""The public way to store a framework's files, used as a third framework would."""
+
+import logging
+import os
+import shutil
+
+import pytest
+
+import kernelcache as kc
+from kernelcache.integrations import FileGroup, identify_compiler
+from tests.integrations.programs import truncate
+from tests.support import cli, cli_json, finish, start_python, write
+
+FILES = {"add.json": b"{}", "add.cubin": b"binary" * 100}
+
+
+def contents(files):
+    return files and {name: path.read_bytes() for name, path in files.items()}
+
+
+def test_files_come_back_by_name_with_their_suffixes(cache, tmp_path):
+    group = FileGroup("toy", "k1", name="add", target="cuda:sm_90", cache=cache)
+    assert group.get() is None
+    stored = group.put({**FILES, "add.ptx": write(tmp_path / "out.tmp", "text")})
+
+    found = FileGroup("toy", "k1", cache=kc.KernelCache()).get()
+    assert found == stored
+    assert contents(found) == {**FILES, "add.ptx": b"text"}
+    assert all(name.endswith(path.suffix) for name, path in found.items())
+    (listed,) = cli_json("ls")
+    assert (listed["name"], listed["target"], listed["backend"]) == ("add", "cuda:sm_90", "toy")
+    assert listed["library_path"] == str(found["add.cubin"])
+
+
+def test_the_framework_the_key_and_the_toolchain_decide():
+    FileGroup("toy", "k1", toolchain={"cc": "1"}).put(FILES)
+    assert FileGroup("other", "k1", toolchain={"cc": "1"}).get() is None
+    assert FileGroup("toy", "k2", toolchain={"cc": "1"}).get() is None
+    assert FileGroup("toy", "k1", toolchain={"cc": "2"}).get() is None
+    assert FileGroup("toy", "k1", toolchain={"cc": "1"}, name="renamed").get()
+    assert (kc.default_cache().stats.builds, kc.default_cache().stats.disk_hits) == (1, 1)
+
+
+def test_with_no_compiler_any_toolchain_fits_and_a_miss_is_the_frameworks_to_report():
+    FileGroup("toy", "k1", toolchain={"cc": "1"}).put(FILES)
+    assert contents(FileGroup("toy", "k1", toolchain=None).get()) == FILES
+    assert FileGroup("toy", "k2", toolchain=None).get() is None
+
+
+def test_native_files_are_not_given_to_another_cpu(monkeypatch):
+    FileGroup("toy", "k1", native=True).put(FILES)
+    assert FileGroup("toy", "k1", native=True).get()
+    monkeypatch.setattr("kernelcache.host.cpu_identity", lambda: "another")
+    assert FileGroup("toy", "k1", native=True).get() is None
+
+
+def test_a_damaged_file_is_a_miss_until_it_is_put_again(cache):
+    group = FileGroup("toy", "k1", cache=cache)
+    group.put(FILES)
+    truncate(*cache.entries())
+    assert group.get() is None
+    group.put(FILES)
+    assert contents(group.get()) == FILES
+
+
+def test_a_moved_store_and_a_layer_hit(root, tmp_path):
+    FileGroup("toy", "k1").put(FILES)
+    shutil.move(root, moved := tmp_path / "moved")
+    for cache in (kc.KernelCache(moved), kc.KernelCache(layers=[moved])):
+        assert contents(FileGroup("toy", "k1", cache=cache).get()) == FILES
+
+
+def test_on_miss_names_the_group():
+    group = FileGroup("toy", "k1", name="add", cache=kc.KernelCache(on_miss="error"))
+    with pytest.raises(kc.CacheMiss, match=r"add \(cpu\) is not cached"):
+        group.get()
+
+
+def test_groups_keep_to_the_size_limit():
+    cache = kc.KernelCache(max_size="100KiB")
+    for number in range(20):
+        FileGroup("toy", f"k{number}", cache=cache).put({"a.so": os.urandom(20_000)})
+    assert 0 < sum(entry.size for entry in cache.entries()) <= 100 * 1024
+
+
+def test_a_store_that_cannot_be_written_warns_once_and_still_gives_files(tmp_path, caplog):
+    cache = kc.KernelCache(write(tmp_path / "file", "") / "cache")
+    for key in ("k1", "k2"):
+        assert contents(FileGroup("toy", key, cache=cache).put(FILES)) == FILES
+    assert [record.levelno for record in caplog.records] == [logging.WARNING]
+
+
+def test_eight_processes_build_once_even_when_the_first_builder_fails(tmp_path):
+    code = """
+        import time
+        from kernelcache.integrations import FileGroup
+        group, log = FileGroup("toy", "k1"), Path(sys.argv[1])
+        for attempt in range(2):
+            try:
+                with group.claim() as files:
+                    if files is None:
+                        first = not log.exists()
+                        with log.open("a") as file:
+                            file.write("x")
+                        time.sleep(0.3)
+                        if first:
+                            raise RuntimeError
+                        files = group.put({"a.so": b"built"})
+                break
+            except RuntimeError:
+                pass
+        print(files["a.so"].read_text())
+    """
+    started = [start_python(code, tmp_path / "log") for _ in range(8)]
+    assert [finish(process).stdout for process in started] == ["built\n"] * 8
+    assert (tmp_path / "log").read_text() == "xx"
+
+
+def test_a_bundle_carries_groups_but_pickles_only_when_trusted(tmp_path):
+    FileGroup("toy", "plain").put(FILES)
+    FileGroup("toy", "graphs", pickles=True).put({"graph.pkl": b"."})
+    cli("export", bundle := tmp_path / "bundle")
+
+    def imported(root, **variables):
+        process = start_python(
+            "import kernelcache.__main__", "--dir", root, "import", bundle, **variables
+        )
+        process.communicate()
+        cache = kc.KernelCache(root)
+        return [key for key in ("plain", "graphs") if FileGroup("toy", key, cache=cache).get()]
+
+    assert imported(tmp_path / "wary") == ["plain"]
+    assert imported(tmp_path / "trusting", KERNELCACHE_TRUST_PICKLES="1") == ["plain", "graphs"]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({}, "at least one file"),
+        ({"../a": b""}, "plain file name"),
+        ({"..": b""}, "plain file name"),
+        ({"a": "text"}, "bytes or a Path"),
+    ],
+)
+def test_wrong_files_are_named(files, message):
+    with pytest.raises(kc.SpecError, match=message):
+        FileGroup("toy", "k1").put(files)
+
+
+def test_a_key_must_be_text():
+    with pytest.raises(kc.SpecError, match="must be text"):
+        FileGroup("toy", b"k1")
+
+
+def test_a_compiler_is_known_by_its_content(cxx):
+    before = identify_compiler(str(cxx.path))
+    assert before == identify_compiler()
+    assert str(cxx.path.parent) not in str(before)
+    write(cxx.path, cxx.path.read_text() + "# edited\n")
+    assert identify_compiler(str(cxx.path)) != before
+    assert identify_compiler("no-such-compiler") is None
+    assert identify_compiler("/no/such/nvcc") is None

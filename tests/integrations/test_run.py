@@ -1,0 +1,120 @@
+"""`kernelcache run` and `install()`. The frameworks here are stand-ins."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import venv
+
+import pytest
+
+import kernelcache as kc
+from kernelcache import integrations
+from tests.support import cli, environment, run_python, write
+
+
+def run(code, *options, status=0, **variables):
+    return cli("run", *options, "--", sys.executable, "-c", code, status=status, **variables)
+
+
+def python_path(folder):
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
+@pytest.fixture
+def future_triton(tmp_path):
+    write(tmp_path / "site/triton/__init__.py", "__version__ = '99.0.0'")
+    return python_path(tmp_path / "site")
+
+
+def test_arguments_input_and_status_pass_through():
+    code = "import sys; print(sys.argv[1:], input()); sys.exit(7)"
+    done = cli("run", sys.executable, "-c", code, "--help", "a b", "--", status=7, stdin="typed\n")
+    assert done.stdout == "['--help', 'a b', '--'] typed\n"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGPIPE])
+def test_a_signal_reaches_the_command(number):
+    command = [sys.executable, "-m", "kernelcache", "run", "--", "sh", "-c", "echo up; read line"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=environment(), **pipes) as process:
+        assert process.stdout.readline() == b"up\n"
+        process.send_signal(number)
+        assert process.wait() == -number
+
+
+def test_dir_reaches_a_program_that_changes_folder(tmp_path):
+    code = "import os, kernelcache as kc; os.chdir('/'); print(kc.default_cache().settings.root)"
+    done = cli("--dir", "here", "run", "--", sys.executable, "-c", code, cwd=tmp_path)
+    assert done.stdout.strip() == str(tmp_path.resolve() / "here")
+
+
+def test_wrong_calls_say_what_to_do(tmp_path):
+    assert "put `python` before" in cli("run", "--", "absent.py", status=127).stderr
+    assert "Permission denied" in cli("run", "--", write(tmp_path / "a", ""), status=126).stderr
+    assert "COMMAND" in cli("run", status=2).stderr
+    assert "did you mean 'triton'" in run("", "--skip", "tritn", status=2).stderr
+    assert "KERNELCACHE_ON_MISS" in run("", status=1, KERNELCACHE_ON_MISS="maybe").stderr
+
+
+def test_nothing_is_imported_until_the_program_imports_a_framework(future_triton):
+    code = "import sys, json; print(json.dumps([*sys.modules]))"
+    loaded = json.loads(run(code, PYTHONPATH=future_triton).stdout)
+    assert not {"kernelcache", "torch", "triton", "tvm_ffi", "tilelang"} & set(loaded)
+    installing = "from kernelcache.integrations import install; install(); " + code
+    assert not {"torch", "triton", "tvm_ffi"} & set(json.loads(run_python(installing).stdout))
+
+
+def test_an_existing_sitecustomize_runs_once_and_stays_importable(tmp_path):
+    write(tmp_path / "site/sitecustomize.py", "print('theirs'); VALUE = 3")
+    nested = [sys.executable, "-m", "kernelcache", "run", "--", sys.executable, "-c"]
+    code = "import sitecustomize; print(sitecustomize.VALUE)"
+    done = cli("run", "--", *nested, code, PYTHONPATH=python_path(tmp_path / "site"))
+    assert done.stdout.split() == ["theirs"] * 3 + ["3"]  # Once for each of the three Pythons.
+
+
+def test_an_unknown_version_warns_once_in_a_subprocess_too(future_triton):
+    inner = "import triton, importlib; importlib.reload(triton); print(type(triton.__loader__))"
+    outer = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {inner!r}])"
+    installed = run_python(
+        f"from kernelcache.integrations import install; install(); {outer}",
+        PYTHONPATH=future_triton,
+    )
+    for done in (run(outer, PYTHONPATH=future_triton), installed):
+        (warning,) = done.stderr.splitlines()
+        assert "Triton 99.0.0" in warning
+        assert "its own cache" in warning
+        assert "SourceFileLoader" in done.stdout
+
+
+def test_install_reaches_a_framework_that_is_imported_already(future_triton):
+    code = "import triton; from kernelcache.integrations import install; install(); install()"
+    assert run_python(code, PYTHONPATH=future_triton).stderr.count("Triton 99.0.0") == 1
+
+
+def test_a_moved_seam_warns_and_changes_nothing(tmp_path):
+    write(tmp_path / "site/tvm_ffi/__init__.py", "")
+    write(tmp_path / "site/tvm_ffi/_version.py", "__version__ = '0.1.16'")
+    write(tmp_path / "site/tvm_ffi/cpp.py", "def build(name, novelty): return 'theirs'")
+    code = "import tvm_ffi.cpp; print(tvm_ffi.cpp.build('a', 1))"
+    done = run(code, PYTHONPATH=python_path(tmp_path / "site"))
+    assert done.stdout == "theirs\n"
+    (warning,) = done.stderr.splitlines()
+    assert "tvm_ffi.cpp.build no longer takes" in warning
+
+
+def test_a_skipped_framework_is_left_alone(future_triton):
+    assert run("import triton", "--skip", "triton", PYTHONPATH=future_triton).stderr == ""
+    assert run("import triton", KERNELCACHE_SKIP="triton", PYTHONPATH=future_triton).stderr == ""
+    with pytest.raises(kc.SpecError, match="valid: inductor"):
+        integrations.install(skip=["jax"])
+
+
+def test_a_python_without_kernelcache_runs_with_a_warning(tmp_path, future_triton):
+    venv.create(tmp_path / "bare", symlinks=True)
+    code = "import triton; print(triton.__version__)"
+    python = tmp_path / "bare/bin/python"
+    done = cli("run", "--", python, "-P", "-c", code, PYTHONPATH=tmp_path / "site")
+    assert done.stdout == "99.0.0\n"
+    assert "install kernelcache for that Python" in done.stderr

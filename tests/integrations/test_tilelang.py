@@ -1,0 +1,118 @@
+"""Real TileLang: C kernels are run, and CUDA kernels are compiled and loaded without a GPU."""
+
+import pytest
+
+from tests.integrations.programs import Site, program, truncate
+from tests.support import CountingCompiler, need_package, need_program, write
+
+pytestmark = [pytest.mark.slow, pytest.mark.tilelang]
+need_package("tilelang")
+
+KERNELS = """
+import torch, tilelang, tilelang.language as T
+import kernelcache as kc
+
+C = {"target": "c", "execution_backend": "cython", "out_idx": [1]}
+
+def adder(step):
+    @T.prim_func
+    def add(A: T.Tensor((4,), "float32"), B: T.Tensor((4,), "float32")):
+        with T.Kernel(1):
+            for i in T.serial(4):
+                B[i] = A[i] + step
+    return add
+
+def result(kernel):
+    return kernel(torch.ones(4))[0].item()
+
+def finish(**values):
+    stats = kc.default_cache().stats
+    report(builds=stats.builds, hits=stats.disk_hits, **values)
+"""
+
+
+class LinkingCompiler(CountingCompiler):
+    @property
+    def compiles(self):
+        """TileLang compiles and links in one run."""
+        return sum("-shared" in run and "-###" not in run for run in self.runs)
+
+
+@pytest.fixture(scope="module")
+def script(tmp_path_factory):
+    ending = "together()\nfinish(value=result(tilelang.compile(adder(2), **C)))"
+    return program(tmp_path_factory.mktemp("program"), KERNELS + ending)
+
+
+@pytest.fixture(scope="module")
+def warm(tmp_path_factory, script):
+    compiler = LinkingCompiler(tmp_path_factory.mktemp("bin"))
+    site = Site(tmp_path_factory.mktemp("tilelang"), CXX=compiler.path)
+    site.results = site.run_together(8, script)
+    site.compiler, site.cold_compiles = compiler, compiler.compiles
+    return site
+
+
+def test_eight_cold_processes_compile_once(warm):
+    assert [result["value"] for result in warm.results] == [3] * 8
+    assert sum(result["builds"] for result in warm.results) == warm.cold_compiles == 1
+    assert [(e.name, e.target, e.backend) for e in warm.entries()] == [("add", "cpu", "tilelang")]
+    assert not list(warm.home.rglob("kernel_lib.so"))
+
+
+def test_a_moved_store_hits_even_with_no_compiler(warm, script, tmp_path):
+    result = warm.run_moved(tmp_path / "moved", script, CXX="/no/compiler")
+    assert result == {"builds": 0, "hits": 1, "value": 3}
+
+
+def test_a_truncated_binary_is_rebuilt_and_then_serves_jit(warm, script, tmp_path):
+    site = warm.copy_to(tmp_path / "damaged")
+    truncate(*site.entries())
+    assert site.run(script) == {"builds": 1, "hits": 0, "value": 3}
+    jit = program(tmp_path, KERNELS + "finish(value=result(tilelang.jit(**C)(adder)(2)))")
+    assert site.run(jit) == {"builds": 0, "hits": 1, "value": 3}
+
+
+def test_another_compiler_rebuilds(warm, script, tmp_path):
+    other = write(tmp_path / "c++", warm.compiler.path.read_text() + "# edited\n", 0o755)
+    site = warm.copy_to(tmp_path / "site")
+    assert site.run(script, CXX=other) == {"builds": 1, "hits": 0, "value": 3}
+
+
+def test_both_kinds_of_par_compile_after_install(warm, tmp_path):
+    ending = """
+if __name__ == "__main__":
+    from kernelcache.integrations import install
+    install()
+    threads = tilelang.par_compile([adder(2), adder(3)], **C)
+    processes = tilelang.par_compile([adder(3), adder(4)], **C, executor="process")
+    finish(values=[result(kernel) for kernel in threads + processes])
+"""
+    site = warm.copy_to(tmp_path / "site")
+    result = site.run(program(tmp_path, KERNELS + ending), plain=True)
+    assert result == {"builds": 1, "hits": 1, "values": [3, 4, 4, 5]}  # The worker built the last.
+    assert len(site.entries()) == 3
+    assert not list(site.home.rglob("kernel_lib.so"))
+
+
+def test_cuda_is_stored_and_metal_stays_in_memory(tmp_path):
+    need_program("nvcc")
+    ending = """
+@T.prim_func
+def twice(A: T.Tensor((32,), "float32"), B: T.Tensor((32,), "float32")):
+    with T.Kernel(1, threads=32):
+        for i in T.Parallel(32):
+            B[i] = A[i] * 2
+
+kernel = tilelang.compile(
+    twice, target={"kind": "cuda", "arch": "sm_90"}, execution_backend="tvm_ffi"
+)
+metal = tilelang.cache._dispatch_map["torch"]
+finish(cuda="__global__" in kernel.get_kernel_source(), metal_on_disk=metal.supports_disk_cache)
+"""
+    site, script = Site(tmp_path / "site"), program(tmp_path, KERNELS + ending)
+    expected = {"cuda": True, "metal_on_disk": False}
+    assert site.run(script) == {"builds": 1, "hits": 0, **expected}
+    assert site.run_moved(tmp_path / "moved", script) == {"builds": 0, "hits": 1, **expected}
+    assert [(entry.name, entry.target) for entry in site.entries()] == [("twice", "cuda:sm_90")]
+    assert not [path for path in site.home.rglob("*") if path.suffix in (".cubin", ".so")]
