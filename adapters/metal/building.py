@@ -1,0 +1,95 @@
+"""One part of a source to one metallib, with xcrun."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from kernelcache.adapters import tools
+from kernelcache.adapters.headers import Text, trace_headers
+from kernelcache.adapters.metal import xcrun
+from kernelcache.adapters.metal.formats import file_fault
+from kernelcache.adapters.metal.inlining import inline
+from kernelcache.adapters.metal.options import Dialect, Options
+from kernelcache.adapters.metal.signatures import read_signatures
+from kernelcache.adapters.metal.splitting import title, with_source_lines
+from kernelcache.adapters.native.backend import Glue, Recipe
+from kernelcache.adapters.native.flags import link_name
+from kernelcache.adapters.native.reports import parse_depfile
+from kernelcache.adapters.native.translation import Translation
+from kernelcache.adapters.native.workspace import Workspace
+from kernelcache.adapters.tracing import Tracer
+from kernelcache.errors import StoreError, ToolchainError
+from kernelcache.plan import Built
+from kernelcache.sources import Unit
+
+_SOURCE, _AIR, _DEPFILE, _LIBRARY = (f"kc.unit.{end}" for end in ("metal", "air", "d", "metallib"))
+
+
+def build_part(
+    recipe: Recipe, options: Options, dialect: Dialect, unit: Unit, source: int, folder: Path
+) -> Built:
+    """`source` is the number of the spec's source that `unit` comes from."""
+    space = Workspace(recipe, folder)
+    tracer = space.tracer()
+    if unit.payload is None:
+        _compile(space, tracer, options, dialect, Translation(unit, source, Glue()))
+        _link(space, tracer, unit)
+    else:
+        try:
+            (folder / _LIBRARY).write_bytes(unit.payload)
+        except OSError as error:
+            raise StoreError(f"cannot write to the build folder: {error}; set TMPDIR") from error
+    # This also notes the places where a new file would shadow one of the compiler's own headers.
+    signatures = read_signatures(inline(unit, f"src{source}", options, tracer))
+    built = space.built(_LIBRARY, tracer)
+    metadata = {name: signature.to_json() for name, signature in signatures.items()}
+    built.library = replace(built.library, metadata=metadata)
+    return built
+
+
+def _compile(
+    space: Workspace, tracer: Tracer, options: Options, dialect: Dialect, source: Translation
+) -> None:
+    search = options.search
+    # As directives, unless a forced header has to see them first.
+    texts = source.write(space, _SOURCE, {} if options.forced else options.macros)
+    arguments = [*dialect.flags, *options.other, *source.search_flags]
+    arguments += [f"-D{name}={value}" for name, value in options.macros.items() if options.forced]
+    arguments += [word for root, _ in search.quote for word in ("-iquote", link_name(root))]
+    # `-isystem` folders too, whose headers `-MMD` would otherwise leave out.
+    arguments += [word for root, _ in search.angle for word in ("-I", link_name(root))]
+    arguments += [word for name in options.forced for word in ("-include", name)]
+    arguments += ["-MMD", "-MF", _DEPFILE, "-c", _SOURCE, "-o", _AIR]
+    _accept(space, space.run([*space.recipe.host.command, "metal", *arguments]), source.unit)
+
+    try:
+        read = parse_depfile((space.folder / _DEPFILE).read_text("utf-8", "surrogateescape"))
+    except FileNotFoundError:
+        read = []
+    for place in options.flags.compile_files:
+        tracer.note(place)
+    if source.search_flags:
+        search = replace(search, quote=[*search.quote, (source.root or "", "")])
+    texts.append(Text("a flag or define", " ".join([*options.other, *options.macros.values()])))
+    trace_headers(tracer, texts, search, read or None, options.macros)
+
+
+def _link(space: Workspace, tracer: Tracer, unit: Unit) -> None:
+    flags = space.recipe.flags
+    finished = space.run(
+        [*space.recipe.host.command, "metallib", _AIR, *flags.link, "-o", _LIBRARY]
+    )
+    if finished.failure is None and (fault := file_fault(space.folder / _LIBRARY)):
+        finished = replace(finished, failure=f"did not write a whole metallib: {fault}")
+    _accept(space, finished, unit)
+    for place in flags.link_files:
+        tracer.note(place)
+    if any(word.startswith(("-l", "-L")) for word in flags.link):
+        tracer.refuse("metallib does not report which libraries it read; name them by path")
+
+
+def _accept(space: Workspace, finished: tools.Finished, unit: Unit) -> None:
+    if finished.failure and xcrun.MISSING.search(finished.log):
+        said = tools.readable(finished.log.strip())
+        raise ToolchainError(f"the Metal toolchain is missing; {xcrun.ADVICE}. xcrun said: {said}")
+    finished = replace(finished, log=with_source_lines(finished.log, unit))
+    space.accept(finished, f"compiling {title(unit)}")

@@ -1,0 +1,51 @@
+"""Telling a metallib from anything else, before a loader sees it.
+
+A metallib opens with a header of 88 bytes: `MTLB` at 0, and the size of the whole file as a
+little-endian u64 at 16.
+"""
+
+import os
+from pathlib import Path
+
+from kernelcache.adapters.metal.splitting import title
+from kernelcache.errors import SpecError
+from kernelcache.sources import Unit, check_format
+
+_MAGIC = b"MTLB"
+_HEADER_BYTES = 88
+_SIZE_FIELD = slice(16, 24)
+
+
+def check_unit(unit: Unit) -> None:
+    """Refuse a source, or a hook's result, that is not what it claims to be."""
+    check_format(unit, {"metal", "source"}, {"metallib"})
+    if unit.payload is not None:
+        if fault := _fault(unit.payload[:_HEADER_BYTES], len(unit.payload)):
+            raise SpecError(
+                f"the hook's payload for {title(unit)} is not a metallib: {fault}; "
+                "to compile source, return it as text"
+            )
+    elif "\0" in unit.text:
+        raise SpecError(
+            f"{title(unit)} is binary data, not Metal source; "
+            "a hook returns a compiled library as (bytes, 'metallib')"
+        )
+
+
+def file_fault(path: Path) -> str | None:
+    """Why the file is not a whole metallib, if it is not."""
+    try:
+        with open(path, "rb") as file:
+            return _fault(file.read(_HEADER_BYTES), os.fstat(file.fileno()).st_size)
+    except OSError as error:
+        return f"it cannot be read ({error.strerror})"
+
+
+def _fault(header: bytes, size: int) -> str | None:
+    if not header.startswith(_MAGIC):
+        return f"it starts with {header[:4]!r} instead of {_MAGIC!r}"
+    if size < _HEADER_BYTES:
+        return f"it has {size} bytes, and the header alone takes {_HEADER_BYTES}"
+    if (stated := int.from_bytes(header[_SIZE_FIELD], "little")) != size:
+        return f"its header gives a size of {stated} bytes, but it has {size}"
+    return None

@@ -1,0 +1,90 @@
+"""Borrowing a tensor's Metal buffer from the framework that owns it.
+
+Metal has no global context: each framework queues work of its own, and nothing orders ours with it.
+So a tensor is taken only from an owner that we know how to wait for.
+"""
+
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from kernelcache.adapters import dlpack
+from kernelcache.adapters.metal.arguments import Tensor
+from kernelcache.adapters.metal.buffers import Buffer
+from kernelcache.adapters.metal.device import Device
+from kernelcache.adapters.metal.torch_runtime import on_mps
+from kernelcache.errors import ToolchainError
+
+# Before this, `__dlpack__` did not keep a slice's offset apart from its buffer's handle.
+_FIRST_TORCH = (2, 10)
+
+
+@dataclass(frozen=True)
+class Borrowed:
+    buffer: Any
+    byte_offset: int
+    synchronize: Callable[[], object] | None = None
+    """Waits for all that the owner has queued."""
+    export: dlpack.Tensor | None = None
+    """Keeps the memory alive."""
+
+
+def borrow(tensor: Tensor, device: Device) -> Borrowed:
+    value, what = tensor.value, tensor.what
+    if isinstance(value, Buffer):
+        tensor.check(contiguous=value.contiguous, dtype=str(value.dtype))
+        return Borrowed(value.native, value.byte_offset)
+
+    synchronize = _owner(value, what)
+    try:
+        # Always `__dlpack__`: torch's non-owning export gets slices wrong, at least through 2.14.
+        export = dlpack.read(value)
+    except (BufferError, RuntimeError, AttributeError) as error:
+        raise ValueError(f"{what} cannot be exported by DLPack: {error}") from error
+    if export.device_type != dlpack.METAL:
+        where = "on the CPU" if export.device_type == dlpack.CPU else "on another device"
+        raise ValueError(
+            f"{what} is {where}, and a Metal kernel needs it on the GPU; pass a torch tensor on "
+            "mps, an array of MLX 0.32 or newer, or kernelcache.metal.Buffer(array)"
+        )
+    if synchronize is None:
+        raise TypeError(
+            f"{what} is a {type(value).__module__}.{type(value).__name__}, and there is no known "
+            "way to synchronize with its owner, so the kernel could run without effect; pass the "
+            "torch tensor or MLX array itself, or a kernelcache.metal.Buffer"
+        )
+    tensor.check(contiguous=export.contiguous, dtype=export.dtype)
+    if export.read_only and tensor.writable:
+        raise ValueError(f"{what} is read-only, but the kernel may write to it; declare it const")
+    if not export.data:
+        raise ValueError(f"{what} has no Metal buffer, as it is empty; skip the launch")
+    if on_mps(value) and not export.byte_offset and getattr(value, "storage_offset", int)():
+        raise ValueError(
+            f"{what} is a slice, and this torch exports it without its offset; "
+            "pass a clone, or use backend='metallib'"
+        )
+    buffer = device.objc.objc_object(c_void_p=export.data)
+    return Borrowed(buffer, export.byte_offset, synchronize, export)
+
+
+def _owner(value: Any, what: str) -> Callable[[], object] | None:
+    """Imports nothing: whoever has a framework's tensor has the framework."""
+    synchronize: Callable[[], object] | None = None
+    torch, mlx = sys.modules.get("torch"), sys.modules.get("mlx.core")
+    if torch and (on_mps(value) or isinstance(value, getattr(torch, "Tensor", ()))):
+        if on_mps(value) and version_of(str(torch.__version__)) < _FIRST_TORCH:
+            raise ToolchainError(
+                f"{what}: taking MPS tensors by DLPack needs torch 2.10 or newer, and this is "
+                f"torch {torch.__version__}; upgrade it, or use backend='torch'"
+            )
+        synchronize = getattr(torch.mps, "synchronize", None)
+    elif mlx and isinstance(value, getattr(mlx, "array", ())):
+        mlx.eval(value)  # A lazy array has no buffer yet.
+        synchronize = mlx.synchronize
+    return synchronize
+
+
+def version_of(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", text)[:2]))

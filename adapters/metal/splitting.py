@@ -1,0 +1,91 @@
+"""Cutting a source at its `// Function: NAME` lines, so that each kernel compiles alone."""
+
+import re
+from dataclasses import dataclass
+
+from kernelcache.errors import SpecError
+from kernelcache.sources import Unit
+
+# The other alternatives step over text in which a delimiter does not count.
+_DELIMITER = re.compile(
+    r"^[ \t]*// Function:[ \t]+(?P<name>[\w:]+)[ \t\r]*$"
+    r'|//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"',
+    re.MULTILINE | re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class Part(Unit):
+    """One delimited kernel, after whatever its source has before the first delimiter.
+
+    Its place in the source is not in its text, so an edit above it leaves its key alone.
+    """
+
+    kernel: str = ""
+    first: bool = True
+    shared_lines: int = 0
+    skipped_lines: int = 0
+    """Those of the parts before it."""
+
+
+def split_source(source: str) -> dict[str, str]:
+    """Each kernel's text by its name. What precedes the first delimiter starts every one.
+
+    Raises SpecError for a source with no `// Function: NAME` line.
+    """
+    parts = _parts(Unit("the source", source))
+    if not parts:
+        raise SpecError(
+            "the source has no '// Function: NAME' delimiter; put that line before each kernel"
+        )
+    return {part.kernel: part.text for part in parts}
+
+
+def split_unit(unit: Unit) -> list[Unit]:
+    """As `split_source`, but undelimited source is one unit."""
+    return [*_parts(unit)] or [unit]
+
+
+def starts_source(unit: Unit) -> bool:
+    return not isinstance(unit, Part) or unit.first
+
+
+def title(unit: Unit) -> str:
+    return f"{unit.kernel} in {unit.name}" if isinstance(unit, Part) else unit.name
+
+
+def with_source_lines(log: str, unit: Unit) -> str:
+    """Turn the line numbers of a part, in a compiler's messages, into those of its source."""
+    shared, skipped = (unit.shared_lines, unit.skipped_lines) if isinstance(unit, Part) else (0, 0)
+
+    def moved(match: re.Match[str]) -> str:
+        line = int(match[1])
+        return f"{unit.name}:{line + skipped * (line > shared)}"
+
+    # Metal calls text that it was handed in memory `program_source`.
+    return re.sub(rf"(?<![\w.-])(?:{re.escape(unit.name)}|program_source):(\d+)", moved, log)
+
+
+def _parts(unit: Unit) -> list[Part]:
+    text = unit.text
+    if "// Function:" not in text:
+        return []
+    starts: dict[str, int] = {}
+    for match in _DELIMITER.finditer(text):
+        if match["name"] and starts.setdefault(match["name"], match.start()) != match.start():
+            raise SpecError(f"{unit.name} has '// Function: {match['name']}' twice; rename one")
+    edges = [*starts.values(), len(text)]
+    shared = text[: edges[0]]
+    return [
+        Part(
+            unit.name,
+            # Blank lines before the next delimiter come and go as kernels are added.
+            f"{shared}{text[start:end].rstrip()}\n",
+            unit.folder,
+            kernel=name,
+            first=start == edges[0],
+            shared_lines=shared.count("\n"),
+            skipped_lines=text.count("\n", edges[0], start),
+        )
+        for (name, start), end in zip(starts.items(), edges[1:], strict=True)
+    ]

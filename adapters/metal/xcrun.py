@@ -1,0 +1,65 @@
+"""Finding and identifying Apple's Metal compiler."""
+
+import os
+import re
+
+from kernelcache.adapters.native import toolchain
+from kernelcache.adapters.native.toolchain import Basis, Tool
+from kernelcache.errors import ToolchainError
+from kernelcache.forking import no_fork
+from kernelcache.plan import Context
+
+ADVICE = (
+    "install Xcode, select it with `sudo xcode-select --switch /Applications/Xcode.app`, and run "
+    "`xcodebuild -downloadComponent MetalToolchain`; or use backend='torch', which needs neither"
+)
+MISSING = re.compile(
+    r"missing Metal Toolchain|unable to find utility|invalid active developer path"
+)
+
+_SDK = ("-sdk", "macosx")
+_VARIABLES = ("DEVELOPER_DIR", "SDKROOT", "TOOLCHAINS")
+_SELECTED = "/var/db/xcode_select_link"
+_DEFAULT_XCODE = "/Applications/Xcode.app/Contents/Developer"
+
+
+def find_xcrun(context: Context) -> Tool:
+    """Starts no process while an earlier answer holds. Raises ToolchainError."""
+    found = toolchain.search("xcrun", context.environ)
+    if not found:
+        raise ToolchainError(f"xcrun, which builds a metallib, was not found on PATH; {ADVICE}")
+    command = [found[0], *_SDK]
+    tool = toolchain.remembered(command, context, lambda: _probe(command, context))
+    context.stamps.save()
+    return tool
+
+
+def _probe(command: list[str], context: Context) -> tuple[Tool, Basis]:
+    with no_fork:
+        from kernelcache.adapters.native.probing import Survey
+
+    survey = Survey(context, command[:1], _VARIABLES)
+    # Xcode 26 has a `metal` that only says how to download the real one, so it must be run.
+    answer = survey.ask(*_SDK, "metal", "--version")
+    # The other lines name the host's macOS release and a mount point.
+    version = re.search(r"^.*\bmetal version .*", answer, re.MULTILINE | re.IGNORECASE)
+    if version is None:
+        said = answer.strip() or "nothing"
+        raise ToolchainError(f"the Metal toolchain is missing; {ADVICE}. xcrun said: {said}")
+    sdk = re.search(r"^\d[\d.]*$", survey.ask(*_SDK, "--show-sdk-version"), re.MULTILINE)
+    identity = {"compiler": version[0].strip(), "SDK": sdk[0] if sdk else "unknown"}
+    # Apple's own xcrun changes with each macOS update and adds nothing; a wrapper may add flags.
+    with open(command[0], "rb") as program:
+        if program.read(2) == b"#!":
+            identity["wrapper"] = survey.fingerprint()
+
+    # xcrun stays the same when Xcode is switched or updated. These do not.
+    selected = survey.basis.links[_SELECTED] = os.path.realpath(_SELECTED)
+    for folder in filter(None, (context.environ.get("DEVELOPER_DIR"), selected, _DEFAULT_XCODE)):
+        for plist in (f"{folder}/../version.plist", f"{folder}/Contents/version.plist"):
+            survey.file(plist, keyed=False)
+    roots = {}
+    if installed := re.search(r"^InstalledDir: (.+)", answer, re.MULTILINE):
+        survey.file(f"{installed[1]}/metal", keyed=False)
+        roots["sys0"] = os.path.dirname(installed[1])  # Its headers are not the user's inputs.
+    return Tool(command, "metal", identity, roots), survey.basis
