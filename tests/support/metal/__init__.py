@@ -1,0 +1,1 @@
+"""Doubles of `torch.mps`, `xcrun`, PyObjC and MLX that execute Metal source on Linux."""
