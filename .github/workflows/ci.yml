@@ -1,0 +1,49 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  linux:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: .ci/run
+
+  macos:
+    strategy:
+      fail-fast: false
+      matrix:
+        # Xcode 16 comes with the Metal compiler; Xcode 26 downloads it.
+        os: [macos-15, macos-26]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.13"
+      - name: Install the Metal toolchain if it is missing
+        run: xcrun -sdk macosx metal --version || xcodebuild -downloadComponent MetalToolchain
+      - run: scripts/test
+      - name: Run the Metal tests on the real thing
+        if: ${{ !cancelled() }}
+        env:
+          # A missing device, toolchain or package fails, so a pass means that kernels ran.
+          KC_TESTS_REQUIRE_ALL: "1"
+        run: |
+          python -m pip --python .venv/bin/python install --editable '.[torch,metal]' 'mlx>=0.32'
+          .venv/bin/python -m pytest tests/metal -m 'metal and not tilelang'
