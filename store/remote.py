@@ -23,8 +23,9 @@ from kernelcache.store.disk import Store
 from kernelcache.store.envelope import Envelope
 from kernelcache.store.files import Damaged
 from kernelcache.store.records import MAX_VARIANTS, Blob, Record
+from kernelcache.store.relay import Relay
 from kernelcache.store.signing import SecretKey
-from kernelcache.store.transport import Transport, Unreachable
+from kernelcache.store.transport import Unreachable
 
 FORMAT = "v1"
 
@@ -39,7 +40,7 @@ class Remote:
     """Every method raises Unreachable, and Damaged for what is there but wrong."""
 
     def __init__(self, url: str, timeout: float) -> None:
-        self._transport = Transport(url, timeout)
+        self._transport = Relay(url, timeout)
 
     def variants(self, request: RequestId) -> list[str]:
         data = self._transport.read(_index_path(request), _MAX_INDEX_BYTES)

@@ -57,7 +57,7 @@ class Transport:
         self._url = urlsplit(url)
         self._is_http = self._url.scheme in ("http", "https")
         self._timeout = timeout
-        self._clients: dict[tuple[int, int, bool], Any] = {}
+        self._clients: dict[tuple[int, bool], Any] = {}
 
     def read(self, name: str, limit: int) -> bytes | None:
         """A small object, or None if there is none. Raises Damaged past `limit`."""
@@ -119,15 +119,14 @@ class Transport:
             raise Unreachable(
                 "it needs the package obstore; install kernelcache's `remote` extra"
             ) from None
-        # Limits belong to a client, so there is one for each power of two. Its connections belong
-        # to one process.
+        # Limits belong to a client, so there is one for each power of two.
         doublings = (size // _BYTES_PER_TIMEOUT).bit_length()
-        slot = (os.getpid(), doublings, writing and doublings > 0)
+        slot = (doublings, writing and doublings > 0)
         if self._url.scheme == "file" and not writing and not os.path.exists(self._folder):
             raise FileNotFoundError(self._folder)
         if slot not in self._clients:
             try:
-                self._clients[slot] = self._connect(2**doublings, stalls=slot[2])
+                self._clients[slot] = self._connect(2**doublings, stalls=slot[1])
             except (BaseError, ValueError, OSError) as error:
                 raise Unreachable(f"it cannot be opened: {self._scrubbed(error)}") from None
         try:

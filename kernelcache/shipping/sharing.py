@@ -25,6 +25,8 @@ from kernelcache.trust import Warnings
 
 # A start-up pays for a dead remote once, and a server that runs for days gets it back.
 _REST_SECONDS = 600
+# A write can take far longer than a read, and `warm` has nothing better to do than to wait for it.
+_WARM_UPLOAD_TIMEOUTS = 10
 
 
 class Sharing:
@@ -35,6 +37,7 @@ class Sharing:
         self._matcher = matcher
         self._warnings = warnings
         self._remote = Remote(settings.remote, settings.remote_timeout)
+        self._patient = Remote(settings.remote, settings.remote_timeout * _WARM_UPLOAD_TIMEOUTS)
         self._failures: dict[str, tuple[float, str]] = {}
         self._uploaded: set[Key] = set()
 
@@ -62,7 +65,7 @@ class Sharing:
         with Scratch() as scratch:
             return self._find(wanted, Store(scratch.path), whole=False)
 
-    def upload(self, stored: Stored) -> bool:
+    def upload(self, stored: Stored, *, patient: bool = True) -> bool:
         """Returns whether the remote lacked the entry. Raises KernelCacheError."""
         if stored.origin == "built" and stored.record.key in self._uploaded:
             return True  # `remote_upload` came first.
@@ -71,7 +74,9 @@ class Sharing:
                 # A fresh build may be the answer to a blob there that only looks whole.
                 if stored.origin != "built" and self._remote.holds(stored.record, self._key):
                     return False
-                self._remote.put(stored.store, stored.record, self._key)
+                (self._patient if patient else self._remote).put(
+                    stored.store, stored.record, self._key
+                )
         except (Unreachable, Damaged, OSError) as error:
             raise StoreError(f"cannot upload to {self.name}: {error}") from None
         return True
@@ -79,7 +84,7 @@ class Sharing:
     def offer(self, stored: Stored) -> None:
         """`upload` for an ordinary load, which has its kernel whatever comes of this."""
         try:
-            self.upload(stored)
+            self.upload(stored, patient=False)
             self._uploaded.add(stored.record.key)
         except KernelCacheError as error:
             self._warnings.once(self.name, str(error))

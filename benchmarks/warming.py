@@ -1,0 +1,136 @@
+"""Warming many kernels, warming them again, and the memory that importing a large bundle takes."""
+
+import os
+import resource
+import shutil
+import statistics
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import Row, fresh, need, timed
+
+KERNELS = 64
+BUNDLE_BYTES = 2 * 10**9
+MEMORY_LIMIT = 200 * 10**6
+
+_SOURCE = """
+void scale(const float* x, float* y, long n) {
+  for (long i = 0; i < n; ++i) y[i] = N * x[i];
+}
+"""
+_TVM_FFI_SOURCE = """
+void scale(tvm::ffi::TensorView x, tvm::ffi::TensorView y, long n) {
+  for (long i = 0; i < n; ++i)
+    static_cast<float*>(y.data_ptr())[i] = N * static_cast<const float*>(x.data_ptr())[i];
+}
+"""
+
+
+def run(folder: Path, kernels: int = KERNELS, bundle_bytes: int = BUNDLE_BYTES) -> Iterator[Row]:
+    need("numpy")
+    (folder / "scale.cpp").write_text(_SOURCE)
+    manifest = folder / "kernels.toml"
+    manifest.write_text(
+        f'[[kernel]]\nsource = "scale.cpp"\nfunctions = "scale"\nmatrix.N = {list(range(kernels))}\n'
+    )
+    env = {"KERNELCACHE_DIR": folder / "cache", "TVM_FFI_CACHE_DIR": folder / "tvm-ffi"}
+    first = fresh(_warm, manifest, "built", env=env)
+    again = statistics.median(fresh(_warm, manifest, "cached", env=env) for _ in range(5))
+    fresh(_check_warmed, manifest, env=env)
+    loop = fresh(_load_inline_loop, kernels, env=env)
+    yield Row(f"warm {kernels} plain kernels", first, "a loop over load_inline", loop, 15)
+    yield Row("warm them again", again, "the first warm", first, 20)
+
+    entries = fresh(_make_bundle, folder / "large", folder / "large.kcb", bundle_bytes)
+    shutil.rmtree(folder / "large")
+    peak = fresh(_import, folder / "imported", folder / "large.kcb", entries)
+    work = f"import a {bundle_bytes / 1e9:g} GB bundle, peak memory"
+    yield Row(work, peak, "the limit", MEMORY_LIMIT, 1, unit="B")
+
+
+def _warm(manifest: str, expected: str) -> float:
+    """Like the peer's loop, this is timed from after its imports."""
+    from kernelcache import warm
+
+    times: list[float] = []
+    with timed(times):
+        report = warm(manifest)
+    assert {outcome.status for outcome in report.outcomes} == {expected}, report
+    return times[0]
+
+
+def _check_warmed(manifest: str) -> None:
+    import kernelcache as kc
+
+    cache = kc.KernelCache(on_miss="error")
+    _check([cache.load(outcome.spec) for outcome in kc.warm(manifest, cache=cache).cached])
+
+
+def _load_inline_loop(kernels: int) -> float:
+    from tvm_ffi.cpp import load_inline
+
+    times: list[float] = []
+    with timed(times):
+        modules = [
+            load_inline(
+                f"scale{n}", cpp_sources=_TVM_FFI_SOURCE.replace("N *", f"{n} *"), functions="scale"
+            )
+            for n in range(kernels)
+        ]
+    _check(modules)
+    return times[0]
+
+
+def _check(modules: list[Any]) -> None:
+    import numpy as np
+
+    assert modules
+    for n, module in enumerate(modules):
+        x, y = np.ones(4, np.float32), np.full(4, -1, np.float32)
+        module.scale(x, y, 4)
+        assert (y == n).all()
+
+
+class _Noise:
+    """An adapter whose libraries cannot be compressed, so that the bundle is as large as they."""
+
+    name = "noise"
+    targets = ("cpu",)
+
+    def identity(self, spec: Any) -> dict[str, str]:
+        return {}
+
+    def build(self, spec: Any, workdir: Path) -> Any:
+        import kernelcache as kc
+
+        (workdir / "noise.so").write_bytes(os.urandom(int(spec.source)))
+        return kc.Library(workdir / "noise.so")
+
+    def load(self, library: Any) -> object:
+        return library
+
+
+def _make_bundle(root: str, bundle: str, size: int) -> int:
+    """Half of it is one file, far above the memory limit; the rest is a thousand smaller ones."""
+    import kernelcache as kc
+    from kernelcache.cli.app import app
+
+    cache, sizes = kc.KernelCache(root, adapters=[_Noise()]), [size // 2, *[size // 2000] * 1000]
+    for number, each in enumerate(sizes):
+        cache.build(kc.KernelSpec(str(each), backend="noise", salt=str(number)))
+    app(["--dir", root, "export", bundle], standalone_mode=False)
+    assert os.path.getsize(bundle) >= size
+    return len(sizes)
+
+
+def _import(root: str, bundle: str, entries: int) -> int:
+    import kernelcache as kc
+    from kernelcache.cli.app import app
+
+    app(["--dir", root, "import", bundle], standalone_mode=False)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    cache = kc.KernelCache(root)
+    assert len(cache.entries()) == entries and not cache.verify()
+    return peak * (1 if sys.platform == "darwin" else 1024)
