@@ -119,7 +119,7 @@ def take_architectures(words: Sequence[str]) -> tuple[list[str], list[str]]:
 def library_path(spec: KernelSpec) -> Path:
     """The library as `load` would find or build it, without loading it."""
     cache = default_cache()
-    plan = cache._planner.plan(spec, Watch())
+    plan = cache._plan(spec, Watch(), "kernel")
     assert isinstance(plan, Plan)
     unloaded = replace(plan, load=lambda library: Loaded(library, lambda name: None))
     path = cache._provider.load(unloaded).library_path

@@ -5,15 +5,19 @@ import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from kernelcache.adapters.tvm import _package_folder
 from kernelcache.compat import building
 from kernelcache.compat.building import NotCached, as_list, drop_in, shell_words
 from kernelcache.default import default_cache
 from kernelcache.errors import LoadError
 from kernelcache.spec import KernelSpec, Source
+from kernelcache.stamps import Watch
+from kernelcache.target import Target
 
 __all__ = ["build", "build_inline", "load", "load_inline"]
 
@@ -118,15 +122,18 @@ def build(
 
 
 def _load(spec: KernelSpec, folder: str | None, keep_alive: bool) -> Any:
-    if folder is not None:
-        _build(spec, folder, None)
+    native = library = None
     if keep_alive:
-        try:
-            return default_cache().load(spec).unwrap()
-        except LoadError:
-            pass  # The original needs no GPU to load, and reports other failures its own way.
-    path = str(building.library_path(spec))
-    return import_module("tvm_ffi").load_module(path, keep_module_alive=keep_alive)
+        # The original needs no GPU to load, and has its own errors, so it has the last word.
+        with suppress(LoadError):
+            module = default_cache().load(spec)
+            native, library = module.unwrap(), module.cache_info.library_path
+    if library is None:
+        library = building.library_path(spec)
+        native = import_module("tvm_ffi").load_module(str(library), keep_module_alive=keep_alive)
+    if folder is not None:
+        building.copy_out(spec, library, Path(folder, f"{spec.name}.so"))
+    return native
 
 
 def _build(spec: KernelSpec, folder: str | None, output: str | None) -> str:
@@ -229,8 +236,6 @@ def _cuda_target(backend: str | None, words: Sequence[str]) -> tuple[str, list[s
         raise NotCached("TVM_FFI_CUDA_ARCH_LIST is not a list such as '8.0 9.0a'")
     if archs and not listed:  # The original adds this GPU's to those in the flags.
         from kernelcache.adapters.cuda.device import Gpus
-        from kernelcache.stamps import Watch
-        from kernelcache.target import Target
 
         archs += Gpus().resolve(Target("cuda"), Watch()).archs
     archs += [f"sm_{arch.replace('.', '')}" for arch in listed]
@@ -240,8 +245,6 @@ def _cuda_target(backend: str | None, words: Sequence[str]) -> tuple[str, list[s
 @functools.cache
 def _standard() -> str:
     """The installed release's default, which moved from C++17 to C++20."""
-    from kernelcache.adapters.tvm import _package_folder
-
     with open(os.path.join(_package_folder(), "cpp", "extension.py"), "rb") as file:
         found = re.search(rb'default_cxxflags = \["(-std=c\+\+\d+)"', file.read())
     return found[1].decode() if found else "-std=c++20"

@@ -120,10 +120,22 @@ class FileGroup:
 
 def _files_of(found: Stored) -> Files:
     main = found.record.metadata.get("library", LIBRARY)
-    return {
+    files = {
         main if name == LIBRARY else name.removeprefix(EXTRA): Path(found.store.blob_path(blob))
         for name, blob in found.record.files.items()
     }
+    if main.endswith(".so") and _forbids_loading(found.store.root):
+        with Scratch() as scratch:
+            files = _copies(files, scratch.path)
+            scratch.keep()
+    return files
+
+
+def _forbids_loading(folder: str) -> bool:
+    try:
+        return bool(os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0))
+    except OSError:
+        return False
 
 
 def _copies(files: Mapping[str, Content], folder: Path) -> Files:

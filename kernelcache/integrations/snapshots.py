@@ -17,6 +17,7 @@ from kernelcache.lookup import Miss, Stored
 from kernelcache.scratch import Scratch
 from kernelcache.stamps import hash_file
 from kernelcache.store import files
+from kernelcache.store.disk import Store
 from kernelcache.store.locks import build_lock
 
 _ARCHIVE = "snapshot.zip"
@@ -82,6 +83,16 @@ class Snapshot(FileGroup):
         stored = self._publish(replace(self._keyed, abi=abi), {_ARCHIVE: archive}, seconds)
         if stored and isinstance(before, Stored) and before.store is stored.store:
             files.discard(before.file.path)
+        elif stored and isinstance(before, Miss) and before.category == "damaged":
+            self._discard_damaged(stored.store)
+
+    def _discard_damaged(self, store: Store) -> None:
+        """A rebuild is another variant, so it does not overwrite them as it would a kernel."""
+        for file in store.variants(self._keyed.request):
+            for blob in file.record.blobs if file.record else ():
+                if not store.has_blob(blob):
+                    files.discard(file.path)
+                    files.discard(store.blob_path(blob))
 
     def _warn(self, message: str) -> None:
         self._provider.warnings.once(self.identity, message)

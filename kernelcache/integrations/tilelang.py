@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import suppress
 from contextvars import ContextVar
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from kernelcache.default import default_cache
+from kernelcache.errors import StoreError
 from kernelcache.integrations import calls
 from kernelcache.integrations.compilers import identify_compiler
 from kernelcache.integrations.groups import FileGroup, Files
@@ -127,8 +128,11 @@ class _Stored:
         if (group := self._group(key, backend_context, compile_flags, func)) is None:
             return self._base()._load_kernel_from_disk(key, *options)
         if files := calls.claim(group):
-            with suppress(FileNotFoundError):  # Evicted this instant, so it is built again.
+            try:
                 return self._load_kernel_from_path(files, *options)
+            except (OSError, RuntimeError, ValueError):
+                if all(path.exists() for path in files.values()):  # Or else it was just evicted.
+                    raise
         if calls.current.get() is not None:
             _missed.set(group)
         return None
@@ -153,8 +157,12 @@ class _Stored:
     def _save_kernel_to_disk(self: Any, key: str, kernel: Any, verbose: bool = False) -> None:
         if (group := _missed.get()) is None:
             self._base()._save_kernel_to_disk(key, kernel, verbose)
-        else:
+            return
+        try:
             self._put(group, kernel)
+        except (OSError, RuntimeError, StoreError) as error:  # Saving may run the linker.
+            message = f"{group.name} was built but not stored: {error}"
+            default_cache()._provider.warnings.once("tilelang", message)
 
     def _base(self) -> Any:
         return super()

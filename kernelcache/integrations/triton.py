@@ -130,9 +130,10 @@ class Manager:
 
 def _copy_for_inductor(kernel: Any) -> None:
     """Inductor's fast launcher and its graph cache read binaries from Triton's own folder."""
-    if not hasattr(kernel, "metadata_group"):
+    utilities = sys.modules.get("torch._inductor.runtime.runtime_utils")
+    folder = getattr(utilities, "triton_hash_to_path_key", None)
+    if folder is None or not hasattr(kernel, "metadata_group"):
         return
-    folder = import_module("torch._inductor.runtime.runtime_utils").triton_hash_to_path_key
     own = import_module("triton.runtime.cache").FileCacheManager(folder(kernel.hash))
     for name in kernel.metadata_group:
         if kernel.asm.get(name.rpartition(".")[2]) is kernel.kernel:

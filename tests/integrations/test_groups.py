@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -88,6 +89,15 @@ def test_a_store_that_cannot_be_written_warns_once_and_still_gives_files(tmp_pat
     for key in ("k1", "k2"):
         assert contents(FileGroup("toy", key, cache=cache).put(FILES)) == FILES
     assert [record.levelno for record in caplog.records] == [logging.WARNING]
+
+
+@pytest.mark.skipif(not hasattr(os, "ST_NOEXEC"), reason="ST_NOEXEC is absent")
+def test_a_library_is_copied_out_of_a_noexec_store(root, monkeypatch):
+    FileGroup("toy", "k1").put({"a.so": b"code"})
+    monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_flag=os.ST_NOEXEC))
+    files = FileGroup("toy", "k1").get()
+    assert contents(files) == {"a.so": b"code"}
+    assert not files["a.so"].is_relative_to(root)
 
 
 def test_eight_processes_build_once_even_when_the_first_builder_fails(tmp_path):

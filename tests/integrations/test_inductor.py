@@ -11,7 +11,7 @@ import kernelcache as kc
 from kernelcache.integrations.inductor import _whole_files
 from kernelcache.integrations.snapshots import Snapshot
 from tests.integrations.programs import Site, program, truncate
-from tests.support import CountingCompiler, cli, need_package, write
+from tests.support import CountingCompiler, cli, need_package, run_python, write
 
 CODE = """
 import torch
@@ -106,6 +106,35 @@ def test_a_restore_repairs_the_folder(tmp_path):
     snapshot().save(tmp_path / "own", _whole_files)
     write(tmp_path / "own/kernel", "wh")
     assert restored(tmp_path / "own") == {"kernel": "whole"}
+
+
+def test_a_save_takes_the_place_of_a_damaged_snapshot(tmp_path, cache):
+    for name in ("a", "b"):
+        for entry in cache.entries():
+            truncate(entry)
+        write(tmp_path / name / name, name)
+        snapshot().save(tmp_path / name, _whole_files)
+    assert restored(tmp_path / "new") == {"b": "b"}
+    assert cache.verify() == []
+
+
+def test_a_save_at_exit_reaches_a_remote(tmp_path, monkeypatch):
+    need_package("obstore")
+    code = """
+        from kernelcache.integrations import inductor, snapshots
+        snapshot = snapshots.Snapshot("toy", "key", "toy", {})
+        inductor._at_exit(lambda: snapshot.save(Path(sys.argv[1]), inductor._whole_files))
+    """
+    (tmp_path / "remote").mkdir()
+    remote = (tmp_path / "remote").as_uri()
+    for name in ("a", "b"):
+        write(tmp_path / "own" / name, name)
+        variables = {"KERNELCACHE_REMOTE": remote, "KERNELCACHE_REMOTE_UPLOAD": "1"}
+        assert run_python(code, tmp_path / "own", **variables).stderr == ""
+    for trusted, expected in ((False, {}), (True, {"a": "a", "b": "b"})):
+        other = kc.KernelCache(tmp_path / f"other{trusted}", remote=remote, trust_pickles=trusted)
+        monkeypatch.setattr("kernelcache.default._made", [other])
+        assert restored(tmp_path / f"new{trusted}") == expected
 
 
 def test_a_later_bundle_replaces_an_earlier_one(tmp_path, monkeypatch):

@@ -1,0 +1,175 @@
+"""Each framework through kernelcache, against the same code on the framework's own cache."""
+
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import Row, fresh, need, timed
+
+_KERNELS = 10
+_ROUNDS = 7
+_WITHIN = 1 / 1.1
+
+_TENSOR_VIEW = """
+void scale(tvm::ffi::TensorView x) {
+  for (int i = 0; i < x.size(0); ++i) static_cast<float*>(x.data_ptr())[i] *= %d;
+}
+"""
+_EXTENSION = "at::Tensor scale(at::Tensor x) { return x * %d; }"
+
+
+def run(folder: Path) -> Iterator[Row]:
+    need("torch", "triton", "numpy")
+    yield from _warm_start("Triton", triton_kernels, _variables(folder), sys.executable)
+    if python := os.environ.get("KC_TILELANG_PYTHON"):
+        yield from _warm_start("TileLang", tilelang_kernels, _variables(folder), python)
+    else:
+        print("TileLang is left out: set KC_TILELANG_PYTHON to a Python that has it")
+    yield from _drop_in("tvm-ffi", tvm_ffi_modules, _variables(folder), cold_goal=1.8, rounds=3)
+    yield from _drop_in("torch", torch_modules, _variables(folder), cold_goal=2.5, rounds=1)
+
+
+def _variables(folder: Path) -> dict[str, str]:
+    caches = (
+        *("KERNELCACHE_DIR", "TRITON_CACHE_DIR", "TILELANG_CACHE_DIR"),
+        *("TVM_FFI_CACHE_DIR", "TORCH_EXTENSIONS_DIR"),
+    )
+    return {
+        **{name: str(folder / name.lower()) for name in caches},
+        "PATH": os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]),  # ninja
+        "PYTHONWARNINGS": "ignore",
+    }
+
+
+def _medians(measure: Callable[[bool], list[float]]) -> list[tuple[float, float]]:
+    """For each figure that `measure` gives: ours and theirs, taking turns."""
+    rounds = [(measure(True), measure(False)) for _ in range(_ROUNDS)]
+    ours, theirs = (
+        [statistics.median(figure) for figure in zip(*side, strict=True)]
+        for side in zip(*rounds, strict=True)
+    )
+    return list(zip(ours, theirs, strict=True))
+
+
+def _warm_start(name: str, work: Any, env: dict[str, str], python: str) -> Iterator[Row]:
+    for ours in (True, False):
+        fresh(work, ours, False, env=env, python=python)
+    whole, each = _medians(lambda ours: fresh(work, ours, True, env=env, python=python))
+    peer = f"{name}'s own cache"
+    yield Row(f"{name}: import, and {_KERNELS} warm kernels", whole[0], peer, whole[1], _WITHIN)
+    yield Row(f"{name}: each warm kernel after the first", each[0], peer, each[1])
+
+
+def _drop_in(
+    name: str, work: Any, env: dict[str, str], cold_goal: float, rounds: int
+) -> Iterator[Row]:
+    peer = f"{name}'s load_inline"
+    first = [fresh(work, ours, [2], False, env=env)[0] for ours in (True, False)]
+    yield Row(f"{name} drop-in: the first build", first[0], peer, first[1])
+    # The second pays for the precompiled header.
+    second = [fresh(work, ours, [3], False, env=env)[0] for ours in (True, False)]
+    yield Row(f"{name} drop-in: the second build", second[0], peer, second[1])
+    later = [
+        [fresh(work, ours, [4 + n], False, env=env)[0] for ours in (True, False)]
+        for n in range(rounds)
+    ]
+    ours, theirs = map(statistics.median, zip(*later, strict=True))
+    yield Row(f"{name} drop-in: a later build", ours, peer, theirs, cold_goal)
+
+    hits = _medians(lambda ours: fresh(work, ours, [2, 3, 4], True, env=env))
+    yield Row(f"{name} drop-in: a process's first hit", hits[0][0], peer, hits[0][1])
+    yield Row(f"{name} drop-in: a hit", hits[2][0], peer, hits[2][1], 3)
+
+
+def _begin(ours: bool, warm: bool) -> float:
+    """Start the clock, so that it counts kernelcache's own import."""
+    started = time.perf_counter()
+    if ours:
+        os.environ["KERNELCACHE_ON_MISS"] = "error" if warm else "build"
+        from kernelcache.integrations import install
+
+        install()
+    return started
+
+
+def triton_kernels(ours: bool, warm: bool) -> list[float]:
+    started = _begin(ours, warm)
+    import torch  # noqa: F401 - a program that launches kernels has it.
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    tl = globals()["tl"] = triton.language  # Triton resolves a kernel's names among the globals.
+
+    @triton.jit
+    def double(x, N: tl.constexpr):
+        at = x + tl.arange(0, N)
+        tl.store(at, tl.load(at) * 2)
+
+    hits: list[bool] = []
+    times: list[float] = []
+    triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
+    for power in range(_KERNELS):
+        source = triton.compiler.ASTSource(
+            double, {"x": "*fp32", "N": "constexpr"}, {"N": 2 << power}
+        )
+        with timed(times):
+            kernel = triton.compile(source, target=GPUTarget("cuda", 90, 32))
+        assert kernel.kernel.startswith(b"\x7fELF")
+    assert hits == [warm] * _KERNELS
+    return [time.perf_counter() - started, statistics.median(times[1:])]
+
+
+def tilelang_kernels(ours: bool, warm: bool) -> list[float]:
+    started = _begin(ours, warm)
+    import tilelang
+    import tilelang.language as T
+    import torch
+
+    def adder(step):
+        @T.prim_func
+        def add(A: T.Tensor((4,), "float32"), B: T.Tensor((4,), "float32")):
+            with T.Kernel(1):
+                for i in T.serial(4):
+                    B[i] = A[i] + step
+
+        return add
+
+    times: list[float] = []
+    for step in range(_KERNELS):
+        function = adder(step)
+        with timed(times):
+            kernel = tilelang.compile(function, [1], target="c", execution_backend="cython")
+        assert kernel(torch.ones(4))[0] == 1 + step
+        assert (kernel.artifact is None) == warm
+    return [time.perf_counter() - started, statistics.median(times[1:])]
+
+
+def tvm_ffi_modules(ours: bool, factors: list[int], warm: bool) -> list[float]:
+    _begin(ours, warm)
+    import numpy as np
+    from tvm_ffi.cpp import load_inline
+
+    times: list[float] = []
+    for factor in factors:
+        with timed(times):
+            module = load_inline(f"k{factor}", cpp_sources=_TENSOR_VIEW % factor, functions="scale")
+        module.scale(x := np.ones(1, np.float32))
+        assert x[0] == factor
+    return times
+
+
+def torch_modules(ours: bool, factors: list[int], warm: bool) -> list[float]:
+    _begin(ours, warm)
+    import torch
+    from torch.utils.cpp_extension import load_inline
+
+    times: list[float] = []
+    for factor in factors:
+        with timed(times):
+            module = load_inline(f"k{factor}", _EXTENSION % factor, functions=["scale"])
+        assert module.scale(torch.ones(1)) == factor
+    return times
