@@ -29,8 +29,8 @@ def run(folder: Path) -> Iterator[Row]:
         yield from _warm_start("TileLang", tilelang_kernels, _variables(folder), python)
     else:
         print("TileLang is left out: set KC_TILELANG_PYTHON to a Python that has it")
-    yield from _drop_in("tvm-ffi", tvm_ffi_modules, _variables(folder), cold_goal=1.8, rounds=3)
-    yield from _drop_in("torch", torch_modules, _variables(folder), cold_goal=2.5, rounds=1)
+    yield from _drop_in("tvm-ffi", tvm_ffi_modules, _variables(folder), cold_goal=1.8)
+    yield from _drop_in("torch", torch_modules, _variables(folder), cold_goal=2.5)
 
 
 def _variables(folder: Path) -> dict[str, str]:
@@ -64,9 +64,7 @@ def _warm_start(name: str, work: Any, env: dict[str, str], python: str) -> Itera
     yield Row(f"{name}: each warm kernel after the first", each[0], peer, each[1])
 
 
-def _drop_in(
-    name: str, work: Any, env: dict[str, str], cold_goal: float, rounds: int
-) -> Iterator[Row]:
+def _drop_in(name: str, work: Any, env: dict[str, str], cold_goal: float) -> Iterator[Row]:
     peer = f"{name}'s load_inline"
     first = [fresh(work, ours, [2], False, env=env)[0] for ours in (True, False)]
     yield Row(f"{name} drop-in: the first build", first[0], peer, first[1])
@@ -74,8 +72,7 @@ def _drop_in(
     second = [fresh(work, ours, [3], False, env=env)[0] for ours in (True, False)]
     yield Row(f"{name} drop-in: the second build", second[0], peer, second[1])
     later = [
-        [fresh(work, ours, [4 + n], False, env=env)[0] for ours in (True, False)]
-        for n in range(rounds)
+        [fresh(work, ours, [4 + n], False, env=env)[0] for ours in (True, False)] for n in range(3)
     ]
     ours, theirs = map(statistics.median, zip(*later, strict=True))
     yield Row(f"{name} drop-in: a later build", ours, peer, theirs, cold_goal)

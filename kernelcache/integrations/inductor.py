@@ -98,9 +98,10 @@ class _Inductor:
 
     def _choose_folder(self, snapshot: Snapshot) -> Path | None:
         """The user's choice, or else one of ours: the default holds every other program's files."""
-        current, default = self._folders.cache_dir(), self._folders.default_cache_dir()
-        prefix = f"{os.path.abspath(default)}-kernelcache-"
-        if current != os.path.abspath(default) and not current.startswith(prefix):
+        current = os.path.abspath(self._folders.cache_dir())
+        default = os.path.abspath(self._folders.default_cache_dir())
+        prefix = f"{default}-kernelcache-"
+        if current != default and not current.startswith(prefix):
             return Path(current)
         folder = Path(prefix + snapshot.identity[:16])
         folder.mkdir(mode=0o700, exist_ok=True)

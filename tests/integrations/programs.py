@@ -28,7 +28,11 @@ class Site:
     def start(self, *words, **variables):
         """Start Python with these arguments."""
         ours = ("KERNELCACHE_", "TRITON_", "TILELANG_", "TORCH", "TVM_FFI_", "XDG_")
-        environ = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+        environ = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(ours) or name.endswith("_PATH")  # Where Triton's tools are.
+        }
         environ |= {"KERNELCACHE_DIR": self.root, "HOME": self.home, "TMPDIR": self.temporary}
         return subprocess.Popen(
             [sys.executable, *map(str, words)],

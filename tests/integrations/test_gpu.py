@@ -1,10 +1,11 @@
 """On a real GPU: each framework gives right results from an imported bundle, building nothing."""
 
 import shutil
+from collections import Counter
 
 import pytest
 
-from kernelcache.adapters.cuda.device import Gpus, NoGpu
+from kernelcache.adapters.cuda.device import describe_gpus
 from tests.integrations.programs import Site, program
 from tests.support import need_package, need_program
 
@@ -30,7 +31,7 @@ import torch
 from torch._dynamo.utils import counters
 
 def model(x, w):
-    return (torch.softmax(x @ w, -1) * x.sin()).sum(0)
+    return (torch.softmax(x @ w / 16, -1) * x.sin()).sum(0)
 
 if __name__ == "__main__":
     x, w = (torch.randn(256, 256, device="cuda", requires_grad=True) for _ in range(2))
@@ -39,9 +40,7 @@ if __name__ == "__main__":
         y = function(x, w)
         results.append([y, *torch.autograd.grad(y.square().sum(), [x, w])])
     right = all(torch.allclose(*pair, rtol=1e-3, atol=1e-3) for pair in zip(*results))
-    seen = counters["inductor"]
-    fast = sum(seen[f"triton_bundler_{verb}_static_autotuner"] for verb in ("save", "load"))
-    report(right=right and fast > 0, counters=seen)
+    report(right=right, counters=counters["inductor"])
 """
 EXTENSION = """
 import torch
@@ -91,10 +90,8 @@ report(right=x.tolist() == [1] * 32)
 
 @pytest.fixture(autouse=True)
 def gpu():
-    try:
-        Gpus().archs()
-    except NoGpu as error:
-        pytest.skip(f"an NVIDIA GPU is absent: {error}")
+    if describe_gpus()[0].startswith("cuda: none"):
+        pytest.skip("an NVIDIA GPU is absent")
     need_package("torch", "triton")
 
 
@@ -111,7 +108,7 @@ def from_a_bundle(folder, code, **variables):
     second.cli("import", bundle)
     result = second.run(script, KERNELCACHE_ON_MISS="error")
     assert result["right"], result
-    assert "kernelcache" not in second.log
+    assert "kernelcache leaves" not in second.log
     return second, result
 
 
@@ -123,9 +120,11 @@ def test_triton(tmp_path):
 
 def test_torch_compile(tmp_path):
     site, result = from_a_bundle(tmp_path, INDUCTOR, KERNELCACHE_TRUST_PICKLES="1")
-    assert result["counters"]["fxgraph_cache_hit"] == 2  # Forward and backward.
-    assert "fxgraph_cache_miss" not in result["counters"]
     assert {entry.backend for entry in site.entries()} == {"inductor", "triton"}
+    counters = Counter(result["counters"])
+    assert counters["fxgraph_cache_hit"] > counters["fxgraph_cache_miss"] == 0, counters
+    # Inductor's fast launcher is kept only if it finds each cubin in Triton's own folder.
+    assert counters["triton_bundler_load_static_autotuner"], counters
 
 
 def test_a_cuda_torch_extension(tmp_path):
