@@ -32,9 +32,8 @@ def run(folder: Path, kernels: int = KERNELS, bundle_bytes: int = BUNDLE_BYTES) 
     need("numpy")
     (folder / "scale.cpp").write_text(_SOURCE)
     manifest = folder / "kernels.toml"
-    manifest.write_text(
-        f'[[kernel]]\nsource = "scale.cpp"\nfunctions = "scale"\nmatrix.N = {list(range(kernels))}\n'
-    )
+    fields = f'source = "scale.cpp"\nfunctions = "scale"\nmatrix.N = {list(range(kernels))}'
+    manifest.write_text(f"[[kernel]]\n{fields}\n")
     env = {"KERNELCACHE_DIR": folder / "cache", "TVM_FFI_CACHE_DIR": folder / "tvm-ffi"}
     first = fresh(_warm, manifest, "built", env=env)
     again = statistics.median(fresh(_warm, manifest, "cached", env=env) for _ in range(5))

@@ -29,8 +29,8 @@ from kernelcache.store.signing import SecretKey
 from kernelcache.units import format_size
 
 FORMAT = 1
-# Each entry costs an import about 1.3 KiB of memory.
-MAX_ENTRIES = 100_000
+# Each entry costs an import under 3 KiB of memory, so this keeps it below 200 MB.
+MAX_ENTRIES = 50_000
 
 _HEAD = "kernelcache-bundle.json"
 _MAX_HEAD_BYTES = 64 * 1024

@@ -36,13 +36,16 @@ def warm(
     target: Annotated[
         list[str] | None,
         typer.Option(
+            metavar="TARGET",
             help="Build kernels of this kind for this target instead. Can be repeated.",
             callback=checked_targets,
         ),
     ] = None,
     jobs: Annotated[
         int | None,
-        typer.Option("--jobs", "-j", min=1, help="Builds at once. Default: by cores and memory."),
+        typer.Option(
+            "--jobs", "-j", metavar="N", min=1, help="Builds at once. Default: by cores and memory."
+        ),
     ] = None,
     shard: Annotated[
         str | None,

@@ -3,6 +3,7 @@
 The user's own headers are not judged: only a spec says where they are.
 """
 
+import sys
 from dataclasses import replace
 
 from kernelcache import host
@@ -47,11 +48,14 @@ class Fitter:
         target = targets.parse(record.target)
         if target.kind == "cuda" and (why := self._gpus.mismatch(target)):
             return False, why.partition("; ")[0]
+        if target.kind == "metal" and sys.platform != "darwin":
+            return False, "Metal needs macOS"
         if target.kind == "cpu" and (lacking := host.missing_features("".join(target.archs))):
             return False, f"this CPU lacks {', '.join(lacking)}"
 
-        # What a backend asks of the machine and the toolchain does not depend on the source.
-        stand_in = KernelSpec(" ", target=record.target, backend=record.backend)
+        # What a backend asks of the machine and the toolchain does not depend on the source,
+        # though Metal's wants to see a kernel in it.
+        stand_in = KernelSpec("kernel void k() {}", target=record.target, backend=record.backend)
         plan = self._cache._planner.plan(stand_in, Watch(), "support")
         cpu = {"cpu": record.abi["cpu"]} if "cpu" in record.abi else {}
         if miss := foreign(record, replace(plan, abi={**plan.abi, **cpu})):

@@ -88,11 +88,14 @@ class Delegate:
 def dask_executor(address: str) -> Iterator[Executor]:
     try:
         from distributed import Client
+        from distributed.comm import get_address_host_port
     except ImportError as error:
         raise ToolchainError(
             "a scheduler needs the package distributed; install kernelcache's `dask` extra"
         ) from error
     try:
+        # A client that fails on the form of its address hangs, and then hides the cause.
+        get_address_host_port(address, strict=True)
         client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise SpecError(

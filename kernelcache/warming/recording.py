@@ -46,6 +46,8 @@ class Recorder:
             line = describe(spec, plan.label.target if plan else spec.target, self._path.parent)
             with self._writing.hold(None):
                 self._append(json.dumps(line).encode() + b"\n")
+        except ValueError:  # A path with a NUL in it, which the caller is about to hear of.
+            return
         except OSError as error:
             self._warnings.once(
                 str(self._path),

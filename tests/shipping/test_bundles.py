@@ -113,6 +113,14 @@ def test_import_says_what_fits(cache, tmp_path, monkeypatch):
     assert verdicts("no compiler")["f"] == (True, "")
 
 
+@pytest.mark.skipif(sys.platform == "darwin", reason="a machine without Metal is absent")
+def test_a_metal_entry_fits_only_a_mac(cache, tmp_path):
+    wanted = Keyed(label=Label("k", "metal", "metallib"), parts={"name": "k"})
+    cache._provider.publish(wanted, Built(kc.Library(write(tmp_path / "k", ""))), 1.0, quiet=False)
+    (row,) = import_bundle(cache, export(cache, tmp_path / "b.kcb"))
+    assert (row.fits, row.note) == (False, "Metal needs macOS")
+
+
 def test_import_reads_a_pipe(bundle):
     command = [sys.executable, "-m", "kernelcache", "import", "-"]
     done = subprocess.run(command, input=bundle.read_bytes(), capture_output=True, check=True)
@@ -135,7 +143,7 @@ def test_no_cut_or_flipped_bundle_adds_anything(bundle, root, tmp_path):
         (lambda items: [*items[:-1], (items[-1][0], items[-1][1] * 9999)], "not what its record"),
         (lambda items: [items[0], items[1], *items[1:]], "out of place"),
         (lambda items: [(items[0][0], b'{"format": 2}'), *items[1:]], "upgrade kernelcache"),
-        (lambda items: [(items[0][0], b'{"format": 1, "entries": 100001}')], "limit is 100,000"),
+        (lambda items: [(items[0][0], b'{"format": 1, "entries": 50001}')], "limit is 50,000"),
         (lambda items: [items[0], (items[1][0], bytes(2**21))], "over its limit"),
     ],
 )

@@ -119,7 +119,10 @@ def seaweedfs(folder):
     identity = {"name": "test", "credentials": credentials, "actions": ["Admin", "Read", "Write"]}
     config = write(folder / "s3.json", json.dumps({"identities": [identity]}))
     # A socket's path must be short, which pytest's are not.
-    with tempfile.TemporaryDirectory() as sockets:
+    with tempfile.TemporaryDirectory() as sockets, ExitStack() as cleanup:
+        for service in services:  # No option moves these.
+            own = f"/tmp/seaweedfs-{service}-grpc-{ports[f'{service}.port.grpc']}.sock"
+            cleanup.callback(Path(own).unlink, missing_ok=True)
         command = [
             *(weed, "server", f"-dir={folder}", f"-ip={HOST}", f"-ip.bind={HOST}"),
             *(f"-{name}={port}" for name, port in ports.items()),
@@ -133,6 +136,8 @@ def seaweedfs(folder):
         with _running(command, log := folder / "weed.log", cwd=folder, env=env) as process:
             made = partial(_status, ports["filer.port"], "PUT", "/buckets/kernels/made", b"x")
             _await(process, log, lambda: _status(ports["s3.port"]) and made() == 201)
+            # Once it has a volume, the master holds writes back for its first 15 s or so.
+            _await(process, log, lambda: made() == 201)
             yield f"http://{HOST}:{ports['s3.port']}"
 
 

@@ -179,12 +179,15 @@ def test_dask_finishes_with_a_worker_killed_midway(project, root, monkeypatch):
 
 
 @pytest.mark.slow
-def test_an_absent_scheduler_is_named(monkeypatch):
+@pytest.mark.parametrize(
+    "form, why", [("tcp://{}:{}", "Timed out"), ("tpc://{}:{}", "scheme"), ("{}", "port")]
+)
+def test_an_absent_scheduler_is_named(monkeypatch, form, why):
     need_package("distributed")
     monkeypatch.setattr(delegating, "_CONNECT_SECONDS", 0.2)
-    address = f"tcp://{servers.HOST}:{servers.free_ports(1)[0]}"
+    address = form.format(servers.HOST, *servers.free_ports(1))
     with (
-        pytest.raises(kc.SpecError, match=f"cannot reach a Dask scheduler at {address}"),
+        pytest.raises(kc.SpecError, match=f"cannot reach a Dask scheduler at {address} .*{why}"),
         delegating.dask_executor(address),
     ):
         pass
