@@ -95,7 +95,7 @@ def dask_executor(address: str) -> Iterator[Executor]:
         ) from error
     try:
         # A client that fails on the form of its address hangs, and then hides the cause.
-        get_address_host_port(address, strict=True)
+        get_address_host_port(address)
         client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise SpecError(

@@ -180,7 +180,7 @@ def test_dask_finishes_with_a_worker_killed_midway(project, root, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "form, why", [("tcp://{}:{}", "Timed out"), ("tpc://{}:{}", "scheme"), ("{}", "port")]
+    "form, why", [("{}:{}", "Timed out"), ("tpc://{}:{}", "scheme"), ("{}", "port")]
 )
 def test_an_absent_scheduler_is_named(monkeypatch, form, why):
     need_package("distributed")
