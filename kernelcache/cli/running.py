@@ -18,7 +18,9 @@ SETTINGS = {"allow_interspersed_args": False}
 
 def run(
     context: typer.Context,
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND", show_default=False)],
+    command: Annotated[
+        list[str], typer.Argument(metavar="COMMAND", help="Such as: -- python serve.py")
+    ],
     skip: Annotated[
         list[str] | None,
         typer.Option(

@@ -121,6 +121,20 @@ report(name=compiled().name)
     assert site.run(program(tmp_path, KERNELS + ending)) == {"name": "double"}
 
 
+def test_inductor_finds_a_cubin_in_tritons_own_folder(warm, tmp_path):
+    need_package("torch")
+    ending = """
+from torch._inductor.runtime.runtime_utils import triton_cache_dir, triton_hash_to_path_key
+__name__ = "torch._inductor.stand_in"  # Inductor itself compiles only on a GPU.
+kernel = compiled()
+cubin = Path(triton_cache_dir(0), triton_hash_to_path_key(kernel.hash), "double.cubin")
+report(same=cubin.read_bytes() == kernel.kernel)
+"""
+    script = program(tmp_path, KERNELS.replace('sys.modules["torch"] = None', "") + ending)
+    site = warm.copy_to(tmp_path / "site")
+    assert site.run(script, TRITON_CACHE_DIR=tmp_path / "triton") == {"same": True}
+
+
 def test_autotune_results_are_stored(tmp_path):
     ending = """
 from types import SimpleNamespace
