@@ -35,8 +35,9 @@ class InputSet:
         self.tree.setdefault(root, {}).setdefault(folder, {})[name] = digest
 
     def update(self, other: "InputSet") -> None:
-        for item in other:
-            self.add(*item)
+        for root, folders in other.tree.items():
+            for folder, files in folders.items():
+                self.tree.setdefault(root, {}).setdefault(folder, {}).update(files)
 
     def encode(self) -> bytes:
         return json.dumps(self.tree, sort_keys=True, separators=(",", ":")).encode()

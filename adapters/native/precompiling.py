@@ -33,9 +33,6 @@ _CLANG_FLAGS = (
     *("-Xclang", "-fmodules-embed-all-files", "-Xclang", "-fno-pch-timestamp"),
     "-fpch-instantiate-templates",
 )
-# gcc cannot instantiate templates ahead. A quarter of what is left is garbage collection, which
-# this puts off until the heap reaches 1 GiB.
-_GCC_HEAP = "--param=ggc-min-heapsize=1048576"
 
 
 def compile_cxx(space: Workspace, source: Translation) -> Built:
@@ -125,7 +122,7 @@ def _compile_with(
         using = ["-Xclang", "-fno-validate-pch", "-include-pch", f"{_HEADER}.gch"]
     else:  # gcc passes over one that it cannot use, and reads this instead.
         space.write(_HEADER, "#error the precompiled header cannot be used\n")
-        using = [_GCC_HEAP, "-include", _HEADER]
+        using = ["-include", _HEADER]
     late = {name: value for name, value in defines.items() if name not in early}
     texts = source.write(space, "kc.unit.cpp", late, precompiled=True)
     flags = [*compiling.define_flags(early), *using]
