@@ -6,7 +6,6 @@ from tests.integrations.programs import Site, program, truncate
 from tests.support import CountingCompiler, need_package, need_program, write
 
 pytestmark = [pytest.mark.slow, pytest.mark.tilelang]
-need_package("tilelang")
 
 KERNELS = """
 import torch, tilelang, tilelang.language as T
@@ -36,6 +35,12 @@ class LinkingCompiler(CountingCompiler):
     def compiles(self):
         """TileLang compiles and links in one run."""
         return sum("-shared" in run and "-###" not in run for run in self.runs)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def tilelang_is_here():
+    """Not at import: the other environments collect this file too."""
+    need_package("tilelang")
 
 
 @pytest.fixture(scope="module")
