@@ -187,9 +187,8 @@ def _c_entry(export: _Export) -> str:
     statements, likes = table
     call = f"{export.name}({', '.join(f'KC_VALUE({like}, {i})' for i, like in enumerate(likes))})"
     result = f"KC_RESULT_CODE({export.name}({', '.join(likes)}))"
-    plain = " && ".join(
-        [f"({result} & KC_KIND) <= KC_SCALAR && {result}", *map("KC_CODE({})".format, likes)]
-    )
+    known = [f"{code} != KC_OTHER" for code in (result, *map("KC_CODE({})".format, likes))]
+    plain = " && ".join([f"({result} & KC_KIND) <= KC_SCALAR", *known])
     return (
         f"KC_EXPORT int __tvm_ffi_{export.symbol}(void* kc_self, const TVMFFIAny* kc_args, "
         "int32_t kc_count, TVMFFIAny* kc_result) {\n"

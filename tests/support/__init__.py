@@ -13,6 +13,8 @@ from pathlib import Path
 
 import pytest
 
+import kernelcache as kc
+
 REPOSITORY = Path(__file__).resolve().parents[2]
 AXPY = """
 void axpy(float a, const float* x, float* y, long n) {
@@ -129,3 +131,40 @@ exec {shlex.quote(str(real))} "$@"
     @property
     def compiles(self):
         return sum(" -c " in f" {run} " and "--dryrun" not in run for run in self.runs)
+
+
+def value_spec(value="VALUE", before="", **fields):
+    """The quickest real kernel: `f()` returns `value`."""
+    source = f'{before}\nextern "C" int f() {{ return {value}; }}\n'
+    return kc.KernelSpec(source, **{"functions": ["f"], "backend": "ctypes", **fields})
+
+
+LOAD_VALUE = """
+source = f'extern "C" int f() {{ return {sys.argv[1]}; }}'
+module = kc.load(source, functions=["f"], backend="ctypes")
+print(module.f(), module.cache_info.origin)
+"""
+
+
+class BytesAdapter:
+    """A library adapter with no compiler, for tests of the store that need many entries."""
+
+    name = "bytes"
+    targets = ("cpu",)
+
+    def __init__(self, size=0, version="1", metadata=None):
+        self.size, self.version, self.metadata = size, version, metadata or {}
+
+    def identity(self, spec):
+        return {"version": self.version}
+
+    def build(self, spec, workdir):
+        (workdir / "out.bin").write_text(spec.source.ljust(self.size))
+        return kc.Library(workdir / "out.bin", metadata=self.metadata)
+
+    def load(self, library):
+        return {"text": library.path.read_text().rstrip()}
+
+
+def bytes_spec(text):
+    return kc.KernelSpec(str(text), backend="bytes", name=str(text))

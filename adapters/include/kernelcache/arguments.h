@@ -50,7 +50,7 @@ KC_RARE int kc_refuse(const KcCall* call, unsigned index, int position, const ch
                      : type == kTVMFFINone ? "None"
                      : type == kTVMFFIFloat ? "a float"
                      : type <= kTVMFFIBool ? "an integer"
-                     : type == kTVMFFITensor ? "a tensor" : "another type");
+                     : type == kTVMFFITensor || type == kTVMFFIDLTensorPtr ? "a tensor" : "another type");
   __builtin_snprintf(message, sizeof message, *name ? "%s: argument %d (%s) %s" : "%s: argument %d %s%s",
                      call->function, position, name, problem);
   TVMFFIErrorSetRaisedFromCStr(kind, message);
@@ -196,7 +196,7 @@ static inline int kc_finish(const KcCall* call, int status, unsigned code, KcVal
   __extension__({ const KcValue* kc_value = &kc_values[index];           \
                   _Generic((like), KC_NUMBERS(KC_VALUE_CASE) default: kc_value->address); })
 #define KC_RETURN(call)                                                 \
-  const __auto_type kc_returned = KC_OR_ZERO(call);                     \
+  __extension__ const __auto_type kc_returned = KC_OR_ZERO(call);       \
   if ((kc_table[1] >> 8 & 255) == kDLFloat) kc_values->real = (double)kc_returned; \
   else kc_values->whole = (int64_t)kc_returned;                         \
   return kc_finish(&kc_call, 0, kc_table[1], *kc_values, kc_result)

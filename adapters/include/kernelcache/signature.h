@@ -76,6 +76,12 @@ template <class Result_, class... Params_>
 constexpr auto plain(Result_ (*function)(Params_...), int) -> decltype(function) {
   return function;
 }
+#ifdef __cpp_noexcept_function_type
+template <class Result_, class... Params_>
+constexpr auto plain(Result_ (*function)(Params_...) noexcept, int) -> Result_ (*)(Params_...) {
+  return function;
+}
+#endif
 template <class Other_> constexpr Other_ plain(Other_ other, long) { return other; }
 
 #define KC_NUMBER(type, dtype, member)                             \

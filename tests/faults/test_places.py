@@ -1,0 +1,123 @@
+"""Read-only and untrusted roots, odd paths, and text that must stay text."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import kernelcache as kc
+from tests.support import LOAD_VALUE, need_program, run_python, value_spec, write
+
+NAMELESS = 54321
+
+
+@pytest.fixture
+def public():
+    """A folder that another user can reach; pytest's own are private."""
+    folder = Path(tempfile.mkdtemp())
+    folder.chmod(0o755)
+    yield folder
+    subprocess.run(["chmod", "-R", "u+w", folder], check=True)
+    shutil.rmtree(folder)
+
+
+def unprivileged(*args, **variables):
+    """Root ignores modes, so it drops to a user who may read anything, Python included."""
+    prefix = []
+    if os.geteuid() == 0:
+        prefix = [need_program("setpriv"), f"--reuid={NAMELESS}", f"--regid={NAMELESS}"]
+        prefix += [
+            "--clear-groups",
+            "--inh-caps=+dac_read_search",
+            "--ambient-caps=+dac_read_search",
+        ]
+    return run_python(*args, prefix=prefix, cwd="/", **variables)
+
+
+def test_a_read_only_cache_hits_and_builds_its_misses_privately(public):
+    run_python(LOAD_VALUE, 1, KERNELCACHE_DIR=public)
+    subprocess.run(["chmod", "-R", "a-w", public], check=True)
+    hit = unprivileged(LOAD_VALUE, 1, KERNELCACHE_DIR=public)
+    assert (hit.stdout, hit.stderr) == ("1 disk\n", "")
+    twice = LOAD_VALUE + "sys.argv[1] = '3'" + LOAD_VALUE + "print(module.cache_info.library_path)"
+    miss = unprivileged(twice, 2, KERNELCACHE_DIR=public)
+    *results, path = miss.stdout.splitlines()
+    assert results == ["2 built", "3 built"] and not os.path.exists(path)
+    (warning,) = miss.stderr.splitlines()
+    assert "KERNELCACHE_DIR" in warning
+
+
+def test_no_home_and_a_user_with_no_name():
+    nowhere = None if os.geteuid() == 0 else "/dev/null"
+    unset = dict.fromkeys(
+        ["KERNELCACHE_DIR", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "USER", "LOGNAME"]
+    )
+    done = unprivileged(LOAD_VALUE, 1, HOME=nowhere, **unset)
+    assert done.stdout == "1 built\n" and done.stderr.count("KERNELCACHE_DIR") == 1
+
+
+def test_a_root_that_is_a_file(tmp_path, caplog):
+    cache = kc.KernelCache(write(tmp_path / "file", "mine"))
+    assert cache.load(value_spec(1)).f() == 1 and len(caplog.records) == 1
+    with pytest.raises(kc.StoreError, match="KERNELCACHE_DIR"):
+        cache.build(value_spec(2))
+
+
+@pytest.mark.parametrize("how", ["world-writable", "belongs to another user"])
+def test_an_untrusted_root_is_not_loaded_from(root, caplog, monkeypatch, how):
+    library = kc.KernelCache(root).build(value_spec(1)).library_path
+    if how == "world-writable":
+        root.chmod(0o777)
+    elif os.geteuid() == 0:
+        os.chown(root, NAMELESS, NAMELESS)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: NAMELESS)
+    info = kc.KernelCache(root).load(value_spec(1)).cache_info
+    assert info.origin == "built" and info.library_path != library
+    (warning,) = caplog.messages
+    assert how in warning and "KERNELCACHE_TRUSTED_DIRS" in warning
+    assert kc.KernelCache(root, trusted_dirs=[root]).load(value_spec(1)).cache_info.origin == "disk"
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o077, 0o600), (0o002, 0o664), (0, 0o664)])
+def test_modes_follow_the_umask(cache, umask, mode):
+    run_python(f"os.umask({umask})" + LOAD_VALUE, 1)
+    assert cache.entries()[0].library_path.stat().st_mode & 0o777 == mode
+
+
+@pytest.mark.parametrize("backend", ["ctypes", "tvm_ffi"])
+def test_odd_paths_in_a_c_locale(tmp_path, backend):
+    odd = tmp_path / "a b$HOME #é漢,'\"\\:x"
+    write(odd / "sub dir/vä $lue#.h", "#define VALUE 7")
+    write(odd / "k é.cpp", '#include "sub dir/vä $lue#.h"\nint f() { return VALUE; } // é')
+    code = """
+        (source,) = Path(sys.argv[1]).glob("*.cpp")
+        module = kc.load(source, functions=["f"], backend=sys.argv[2], flags=["-I", sys.argv[1]])
+        print(module.f(), module.cache_info.origin)
+    """
+    variables = {"KERNELCACHE_DIR": odd / "cache", "TMPDIR": odd, "LC_ALL": "C"}
+    outputs = [run_python(code, odd, backend, **variables) for _ in range(2)]
+    write(odd / "sub dir/vä $lue#.h", "#define VALUE 8")
+    outputs.append(run_python(code, odd, backend, **variables))
+    assert [done.stdout + done.stderr for done in outputs] == ["7 built\n", "7 disk\n", "8 built\n"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_bom_and_crlf_make_no_difference(cache, tmp_path, encoding):
+    text = "#define VALUE \\\n  7\nint f() { return VALUE; }\n"
+    spec = kc.KernelSpec(write(tmp_path / "k.cpp", text), functions=["f"], backend="ctypes")
+    key = cache.build(spec).key
+    spec.source.write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert cache.load(spec).f() == 7 and cache.load(spec).cache_info.key == key
+
+
+def test_names_defines_and_flags_stay_text(cache, root, tmp_path):
+    text = f"$(touch {tmp_path}/a); `touch {tmp_path}/b` 'é' *"
+    source = "const char* f() { return A B; }"
+    fields = {"defines": {"A": f'"{text}"'}, "flags": [f'-DB="{text}"'], "name": "../../" + text}
+    entry = cache.build(kc.KernelSpec(source, backend="ctypes", salt="\ud800", **fields))
+    assert (text * 2).encode() in entry.library_path.read_bytes() and entry.name == fields["name"]
+    assert list(tmp_path.iterdir()) == [root]

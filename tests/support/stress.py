@@ -1,0 +1,146 @@
+"""Many processes load, edit, prune, clear, damage and get killed at random, on one cache.
+
+Each worker edits a header of its own, so it knows the one right result of every load. Workers'
+headers take the same few values, so they share entries, locks and blobs. Exits 1 on a wrong
+result, a hang or a crash.
+"""
+
+import argparse
+import fcntl
+import logging
+import multiprocessing
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import kernelcache as kc
+
+# Anything that forces a compile is rare, so that the run is not all compiling.
+WEIGHTS = {
+    "load": 560,
+    "reopen": 300,
+    "edit": 120,
+    "explain": 10,
+    "damage": 6,
+    "prune": 3,
+    "clear": 1,
+}
+COUNTS = [*WEIGHTS, "builds", "kills"]
+HANG_SECONDS = 120
+
+
+@contextmanager
+def gate(top, mode):
+    """Keeps damage to a library out of the instant between its check and dlopen: a stated hole."""
+    with open(top / "inside", "w") as inside:
+        with open(top / "queue", "w") as queue:
+            fcntl.flock(queue, fcntl.LOCK_EX)
+            fcntl.flock(inside, mode)
+        yield
+
+
+def damage(root, dice):
+    """Replaces a file, since writing into a loaded library would crash whoever has it mapped."""
+    files = [Path(folder, name) for folder, _, names in os.walk(root) for name in names]
+    with suppress(FileNotFoundError, IndexError):
+        path = dice.choice([file for file in files if file.parent.name != "tmp"])
+        data = bytearray(path.read_bytes())
+        how = dice.randrange(4)
+        if how == 0 or not data:
+            path.unlink()
+            return
+        if how == 1:
+            data = b""
+        elif how == 2:
+            data = data[: len(data) // 2]
+        else:
+            data[dice.randrange(len(data))] ^= 1 << dice.randrange(8)
+        (staged := root.parent / f"damaged{os.getpid()}").write_bytes(data)
+        with gate(root.parent, fcntl.LOCK_EX if path.suffix == ".so" else fcntl.LOCK_SH):
+            staged.replace(path)
+
+
+def work(top, number, seed, counts, beats):
+    logging.disable(logging.WARNING)
+    tempfile.tempdir = str(top)
+    dice, root, header = random.Random(seed), top / "cache", top / f"worker{number}/value.h"
+    header.parent.mkdir(exist_ok=True)
+    cache, action = kc.KernelCache(root, max_size="1M"), "edit"
+    while True:
+        kernel = dice.randrange(3)
+        spec = kc.KernelSpec(
+            f"#include <value.h>\nint f() {{ return {kernel * 10} + VALUE; }}",
+            functions=["f"],
+            backend="tvm_ffi" if kernel == 0 else "ctypes",
+            include_dirs=[header.parent],
+        )
+        if action == "edit":
+            header.write_text(f"#define VALUE {(value := dice.randrange(2))}\n")
+        elif action in ("load", "reopen"):
+            cache = kc.KernelCache(root, max_size="1M") if action == "reopen" else cache
+            with gate(top, fcntl.LOCK_SH):
+                before, got = cache.stats.builds, cache.load(spec).f()
+            assert got == kernel * 10 + value, f"wrong result: {got} for {kernel * 10 + value}"
+            counts[number * len(COUNTS) + COUNTS.index("builds")] += cache.stats.builds - before
+        elif action == "explain":
+            cache.explain(spec)
+        elif action == "damage":
+            damage(root, dice)
+        elif action == "prune":
+            cache.prune(dice.randrange(50_000, 200_000))
+        else:
+            cache.clear()
+        counts[number * len(COUNTS) + COUNTS.index(action)] += 1
+        beats[number] = time.time()
+        (action,) = dice.choices(list(WEIGHTS), list(WEIGHTS.values()))
+
+
+def stress(top, operations, processes, seed):
+    context, dice = multiprocessing.get_context("fork"), random.Random(seed)
+    counts, beats = context.RawArray("q", processes * len(COUNTS)), context.RawArray("d", processes)
+
+    def start(number):
+        beats[number] = time.time()
+        process = context.Process(target=work, args=(top, number, dice.random(), counts, beats))
+        process.start()
+        return process
+
+    def totals():
+        return {name: sum(counts[index :: len(COUNTS)]) for index, name in enumerate(COUNTS)}
+
+    workers, next_kill = list(map(start, range(processes))), 0
+    try:
+        while (done := sum(totals()[name] for name in WEIGHTS)) < operations:
+            time.sleep(dice.uniform(0, 0.1))
+            for number, worker in enumerate(workers):
+                if not worker.is_alive():
+                    sys.exit(f"worker {number} crashed with status {worker.exitcode}")
+                if time.time() - beats[number] > HANG_SECONDS:
+                    sys.exit(f"worker {number} hangs")
+            if done >= next_kill:
+                number, next_kill = dice.randrange(processes), done + dice.randrange(1, 400)
+                workers[number].kill()
+                workers[number].join()
+                if workers[number].exitcode != -signal.SIGKILL:
+                    sys.exit(f"worker {number} crashed with status {workers[number].exitcode}")
+                counts[number * len(COUNTS) + COUNTS.index("kills")] += 1
+                workers[number] = start(number)
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.join()
+    print(f"{done:,} operations, no wrong result, hang or crash: {totals()}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="scripts/stress", description=__doc__)
+    parser.add_argument("--operations", type=int, default=100_000)
+    parser.add_argument("--processes", type=int, default=8)
+    parser.add_argument("--seed", type=int, default=0)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        stress(Path(folder), **vars(parser.parse_args()))

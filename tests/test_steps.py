@@ -1,0 +1,75 @@
+"""The stored parts of a build: objects and precompiled headers."""
+
+import pytest
+
+import kernelcache as kc
+from tests.support import CountingCompiler, cli_json, need_program, value_spec, write
+
+HEAVY = "#include <map>\n#include <regex>\n#include <lib.h>\n"
+
+
+def test_an_edit_to_one_source_of_twenty_compiles_one(cxx, cache, tmp_path):
+    parts = [write(tmp_path / f"p{n}.c", f"int p{n}(void) {{ return {n}; }}") for n in range(18)]
+    write(tmp_path / "last.h", "#define LAST 100")
+    parts.append(write(tmp_path / "last.c", '#include "last.h"\nint p18(void) { return LAST; }'))
+    declared = "".join(f'extern "C" int p{n}();' for n in range(19))
+    main = declared + f"int total() {{ return {'+'.join(f'p{n}()' for n in range(19))}; }}"
+    spec = kc.KernelSpec([*parts, main], functions=["total", "p3"])
+    assert (cache.load(spec).total(), cache.load(spec).p3(), cxx.compiles) == (253, 3, 20)
+    write(parts[5], "int p5(void) { return 1005; }")
+    assert (cache.load(spec).total(), cxx.compiles) == (1253, 21)
+    write(tmp_path / "last.h", "#define LAST 200")
+    assert (cache.load(spec).total(), cxx.compiles) == (1353, 22)
+    assert len(cache.entries()) == cache.stats.builds == 3
+
+
+def test_sources_compile_at_the_same_time(tmp_path, monkeypatch):
+    if kc.host.usable_cores() < 2:
+        pytest.skip("a second core is absent")
+    meet = f"touch {tmp_path}/m.$$; until [ $(ls {tmp_path}/m.* | wc -l) = 2 ]; do sleep 0.01; done"
+    monkeypatch.setenv("CXX", str(CountingCompiler(tmp_path, before=meet).path))
+    spec = kc.KernelSpec(["int f() { return 1; }", "int g() { return 2; }"], functions=["f", "g"])
+    module = kc.KernelCache(compile_timeout=60).load(spec)
+    assert (module.f(), module.g()) == (1, 2)
+
+
+def used_a_precompiled_header(module):
+    return "kc.opening.h" in " ".join(cli_json("inspect", module.cache_info.key)["commands"][0])
+
+
+def headers(cache):
+    return [entry for entry in cache.entries(internal=True) if entry.name == "precompiled header"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["g++", "clang++"])
+def test_a_second_kernel_precompiles_and_its_inputs_are_tracked(tmp_path, monkeypatch, compiler):
+    monkeypatch.setenv("CXX", need_program(compiler))
+    cache, early, late = kc.KernelCache(), tmp_path / "early", tmp_path / "late"
+    # With no include guard, so that reading it twice would fail.
+    write(late / "lib.h", "struct Once {};\nconstexpr int base = 100 * SCALE;")
+
+    def load(tile, scale=1):
+        defines = {"KC_TEST_TILE": tile, "SCALE": scale}
+        spec = value_spec(
+            "base + KC_TEST_TILE + __LINE__", HEAVY, defines=defines, include_dirs=[early, late]
+        )
+        module = cache.load(spec)
+        return module.f() - 5, used_a_precompiled_header(module), len(headers(cache))
+
+    assert load(1) == (101, False, 0)
+    assert [load(2), load(3)] == [(102, True, 1), (103, True, 1)]
+    assert load(3, scale=2) == (203, True, 2)
+    write(early / "lib.h", "constexpr int base = 500 + KC_TEST_TILE;")
+    assert load(2)[0] == 504
+
+
+@pytest.mark.slow
+def test_a_header_that_cannot_be_used_falls_back(tmp_path, monkeypatch, caplog):
+    refuse = 'case "$*" in *"-include"*) echo no >&2; exit 1 ;; esac'
+    compiler = CountingCompiler(tmp_path, before=refuse)
+    monkeypatch.setenv("CXX", str(compiler.path))
+    cache = kc.KernelCache()
+    for value in (1, 2, 3):
+        assert cache.load(value_spec(value, "#include <regex>")).f() == value
+    assert compiler.compiles == 5 and not caplog.records
