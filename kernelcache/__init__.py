@@ -33,6 +33,8 @@ else:
     }
 
     def __getattr__(name):
+        if name in ("compat", "integrations", "metal"):
+            return import_module(f"kernelcache.{name}")
         if name not in _LAZY:
             raise AttributeError(f"module 'kernelcache' has no attribute {name!r}")
         return getattr(import_module(_LAZY[name]), name)

@@ -47,9 +47,9 @@ class InputSet:
         """Raises ValueError on anything that `encode` cannot have written."""
         tree = json.loads(data)
         try:
-            for folders in tree.values():
+            for root, folders in tree.items():
                 for folder, files in folders.items():
-                    if "\0" in "".join([folder, *files, *files.values()]):
+                    if "\0" in "".join([root, folder, *files, *files.values()]):
                         raise ValueError("a NUL in a path")
         except (AttributeError, TypeError):
             raise ValueError("not a list of inputs") from None

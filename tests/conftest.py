@@ -5,10 +5,16 @@ import pytest
 
 import kernelcache as kc
 from kernelcache import default
-from tests.support import CountingCompiler
+from tests.support import CountingCompiler, need_package
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("needs"):
+        need_package(*mark.args)
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ from kernelcache.errors import LoadError, ToolchainError
 from kernelcache.forking import no_fork
 
 MODULES = ("Metal", "Foundation", "objc")
-INSTALL = "on a Mac, pip install 'kernelcache[metal]'"
+INSTALL = "on a Mac, pip install pyobjc-framework-Metal"
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from kernelcache.forking import no_fork
 from kernelcache.sources import Unit
 
 FIRST_VERSION = {"compile_shader": (2, 7), "load_metallib": (2, 13)}
-INSTALL = "pip install 'kernelcache[torch]'"
+INSTALL = "pip install torch"
 
 # Unless it is told a cast, torch binds an int as int64 and a float as float32.
 _CASTS = {

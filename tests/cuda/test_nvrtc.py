@@ -7,8 +7,7 @@ from kernelcache.target import CudaArch
 from tests.cuda import kernels
 from tests.support import cli_json, need_package, write
 
-pytestmark = pytest.mark.slow
-need_package("cuda")
+pytestmark = [pytest.mark.slow, pytest.mark.needs("cuda")]
 
 
 def spec(source=kernels.SCALE, functions=("scale",), target="cuda:sm_90", **fields):

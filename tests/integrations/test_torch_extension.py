@@ -9,10 +9,9 @@ import kernelcache as kc
 from kernelcache.compat import torch as ours
 from kernelcache.compat.building import NotCached, take_architectures
 from tests.integrations.programs import Site, program, truncate
-from tests.support import CountingCompiler, need_package, need_program, run_python, write
+from tests.support import CountingCompiler, need_program, run_python, write
 
-pytestmark = pytest.mark.slow
-need_package("torch")
+pytestmark = [pytest.mark.slow, pytest.mark.needs("torch")]
 
 MODULE = """
 #include <Python.h>

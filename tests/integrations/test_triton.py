@@ -5,8 +5,7 @@ import pytest
 from tests.integrations.programs import Site, program, truncate
 from tests.support import need_package, write
 
-pytestmark = pytest.mark.slow
-need_package("triton")
+pytestmark = [pytest.mark.slow, pytest.mark.oldest, pytest.mark.needs("triton")]
 
 KERNELS = """
 import hashlib

@@ -13,7 +13,7 @@ from kernelcache.compat import tvm_ffi as ours
 from tests.integrations.programs import Site, program, truncate
 from tests.support import CountingCompiler, need_program, write
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.oldest]
 
 SCALE = """
 void scale(tvm::ffi::TensorView x) {

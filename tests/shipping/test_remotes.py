@@ -8,10 +8,9 @@ import pytest
 import kernelcache as kc
 from kernelcache.store.transport import Transport
 from tests.shipping.helpers import echo, open_cache
-from tests.support import REPOSITORY, cli, cli_json, need_package, run_python, servers, write
+from tests.support import REPOSITORY, cli, cli_json, run_python, servers, write
 
-need_package("obstore")
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.needs("obstore")]
 
 
 @pytest.fixture(scope="module")
