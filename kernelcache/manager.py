@@ -91,7 +91,7 @@ class KernelCache(Maintenance):
                 "backend compiles in the process and has no library file, so it is cached in "
                 "memory only; use load()"
             )
-        with self._loading.hold(plan.request):
+        with self._loading.hold((plan.request, *plan.abi.values())):
             stored = self._provider.build(plan)
         for helper in plan.support:
             self._build_support(helper)
@@ -123,7 +123,7 @@ class KernelCache(Maintenance):
     def _load(self, spec: KernelSpec, kind: str) -> Module:
         watch = Watch()
         plan = self._plan(spec, watch, kind)
-        with self._loading.hold(plan.request):
+        with self._loading.hold((plan.request, *plan.abi.values())):
             if slot := self._memory.match(plan, self._stamps_for(plan), watch):
                 self._memory.shortcut(spec, watch, slot)
                 self.stats.memory_hits += kind == "kernel"

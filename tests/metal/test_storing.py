@@ -175,7 +175,7 @@ def test_inspect_and_doctor(doubles, xcode):
         row["backend"]: row for row in cli_json("doctor")["backends"] if row["target"] == "metal"
     }
     assert not any(row["available"] for row in rows.values())
-    assert "pip install 'kernelcache[metal]'" in rows["tvm_ffi"]["detail"]
+    assert "pip install pyobjc-framework-Metal" in rows["tvm_ffi"]["detail"]
     assert "Mac" in rows["torch"]["detail"]
 
 
