@@ -58,12 +58,10 @@ class InputSet:
     def first_change(
         self,
         roots: Mapping[str, str],
-        digest_of: Callable[[str, str], str],
+        digest_of: Callable[[str], str],
         watch: Watch | None = None,
     ) -> str | None:
         """Say what no longer matches, or None. `watch` collects the stamps that were relied on.
-
-        `digest_of` gets a path and the digest that is expected of it.
 
         A named root that `roots` lacks belongs to a toolchain or variable that this machine does
         not have, and is passed over.
@@ -80,14 +78,16 @@ class InputSet:
                 for name, known in files.items():
                     if known == ABSENT and not (exists and os.access(prefix + name, os.F_OK)):
                         continue
-                    if (now := digest_of(prefix + name, known)) != known:
+                    if (now := digest_of(prefix + name)) != known:
                         return _describe(os.path.join(folder, name), base, known, now)
         return None
 
 
 def _watch_folder(watch: Watch, prefix: str, files: Mapping[str, str]) -> None:
-    many = sum(digest == ABSENT for digest in files.values()) > _WATCHED_SINGLY
-    covered = many and watch.add_if_settled(prefix)
+    absent = sum(digest == ABSENT for digest in files.values())
+    covered = absent > _WATCHED_SINGLY and watch.add_if_settled(prefix)
+    if covered and absent == len(files) and not os.access(prefix, os.F_OK):
+        return
     for name, digest in files.items():
         # A dangling link can come alive without its folder changing.
         if digest != ABSENT or not covered or os.path.islink(prefix + name):

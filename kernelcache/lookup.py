@@ -1,6 +1,7 @@
 """The second step of a look-up: which of a request's variants, if any, fits here and now."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 from kernelcache.differences import describe_change
 from kernelcache.inputs import InputSet
@@ -47,13 +48,12 @@ def closest(misses: list[Miss]) -> Miss:
 
 
 class Matcher:
-    """Takes no lock, starts no process and writes nothing."""
+    """Takes no lock, starts no process and needs no write."""
 
     def __init__(self, stamps: Stamps) -> None:
         self._stamps = stamps
         self._system_sets: dict[Blob, InputSet] = {}
-        self._system_sets_checked: set[tuple[object, ...]] = set()
-        self._system_files_checked: dict[str, str] = {}
+        self._systems_checked: set[tuple[Blob, str]] = set()
 
     def find(self, store: Store, wanted: Keyed) -> Stored | Miss:
         variants = store.variants(wanted.request)
@@ -79,37 +79,42 @@ class Matcher:
                 if change := user_change(inputs.user, wanted, self._stamps):
                     return Miss("input", change)
             if (blob := record.inputs.get("system")) and wanted.missing_tool is None:
-                if blob not in self._system_sets:
-                    self._system_sets[blob] = _read_inputs(store, blob)
-                inputs.system = self._system_sets[blob]
-                if change := self._system_change(blob, wanted):
+                if change := self._system_change(store, blob, wanted):
                     return Miss("toolchain", change)
+                if record.kind == "step":  # They become inputs of the build that it serves.
+                    inputs.system = self._system_set(store, blob)
             for blob in record.files.values():
                 store.check_blob(blob, self._stamps.digest)
         except Damaged as error:
             return Miss("damaged", f"damaged: {error}")
         return Stored(store, file, record, inputs)
 
-    def _system_change(self, blob: Blob, wanted: Keyed) -> str | None:
-        inputs = self._system_sets[blob]
-        check = (blob, *map(wanted.roots.get, inputs.tree))
-        if check in self._system_sets_checked:
+    def _system_change(self, store: Store, blob: Blob, wanted: Keyed) -> str | None:
+        """Checked once per cache. The stamps behind a match are kept, for the next process."""
+        check = (blob, "\0".join(chain.from_iterable(wanted.roots.items())))
+        if check in self._systems_checked:
             return None
-        change = inputs.first_change(wanted.roots, self._system_digest)
-        if change is None:
-            self._system_sets_checked.add(check)
-        return change
+        name = f"{blob.name}\0{check[1]}"
+        if self._stamps.vouch(name):
+            store.check_blob(blob, self._stamps.digest)
+        else:
+            inputs, watch = self._system_set(store, blob), Watch()
+            if change := inputs.first_change(wanted.roots, self._stamps.digest, watch):
+                return change
+            self._stamps.keep(name, watch)
+        self._systems_checked.add(check)
+        return None
 
-    def _system_digest(self, path: str, expected: str) -> str:
-        if self._system_files_checked.get(path) != expected:
-            self._system_files_checked[path] = self._stamps.digest(path)
-        return self._system_files_checked[path]
+    def _system_set(self, store: Store, blob: Blob) -> InputSet:
+        if blob not in self._system_sets:
+            self._system_sets[blob] = _read_inputs(store, blob)
+        return self._system_sets[blob]
 
 
 def user_change(
     inputs: InputSet, wanted: Keyed, stamps: Stamps, watch: Watch | None = None
 ) -> str | None:
-    return inputs.first_change(wanted.roots, lambda path, _: stamps.digest(path), watch)
+    return inputs.first_change(wanted.roots, stamps.digest, watch)
 
 
 def foreign(record: Record, wanted: Keyed) -> Miss | None:

@@ -84,6 +84,19 @@ class Stamps:
                 return
             self._notes.write("stamps", folder, self._folders[folder].copy())
 
+    def keep(self, name: str, watch: "Watch") -> None:
+        """Note the stamps behind an answer, so that another process can `vouch` for it."""
+        if self._notes is not None and watch.reliable:
+            self._notes.write("watch", name, watch.stamps)
+
+    def vouch(self, name: str) -> bool:
+        saved = self._notes.read("watch", name) if self._notes else None
+        if not saved:
+            return False
+        watch = Watch()
+        watch.stamps = {path: known and tuple(known) for path, known in saved.items()}
+        return watch.holds()
+
     def _table(self, folder: str) -> dict[str, list[Any]]:
         if (table := self._folders.get(folder)) is None:
             saved = self._notes.read("stamps", folder) if self._notes else None
@@ -99,7 +112,7 @@ class Watch:
 
     def __init__(self) -> None:
         self.reliable = True
-        self._stamps: dict[str, Stamp | None] = {}
+        self.stamps: dict[str, Stamp | None] = {}
         self._conditions: list[Callable[[], bool]] = []
 
     def add(self, path: str) -> None:
@@ -110,7 +123,7 @@ class Watch:
         current = stamp(path)
         if current is not None and time.time_ns() - current[3] <= SETTLE_NS:
             return False
-        self._stamps.setdefault(path, current)
+        self.stamps.setdefault(path, current)
         return True
 
     def require(self, condition: Callable[[], bool]) -> None:
@@ -118,7 +131,7 @@ class Watch:
         self._conditions.append(condition)
 
     def holds(self) -> bool:
-        for path, known in self._stamps.items():
+        for path, known in self.stamps.items():
             if known is None:
                 if os.access(path, os.F_OK):  # Cheaper than the exception of a failed stat.
                     return False

@@ -55,20 +55,24 @@ class Flags:
     untracked: str | None = None
 
 
-def read_flags(flags: Sequence[str], link_flags: Sequence[str], watch: Watch) -> Flags:
+def read_flags(
+    flags: Sequence[str], link_flags: Sequence[str], watch: Watch, base: str = ""
+) -> Flags:
+    """Relative paths start from `base`, or else from the current folder."""
     result = Flags()
     if flags:
-        result.compile = _Rewriter(result, result.compile_files, watch).rewrite(flags)
+        result.compile = _Rewriter(result, result.compile_files, watch, base).rewrite(flags)
     if link_flags:
-        result.link = _Rewriter(result, result.link_files, watch).rewrite(link_flags)
+        result.link = _Rewriter(result, result.link_files, watch, base).rewrite(link_flags)
     return result
 
 
 class _Rewriter:
-    def __init__(self, flags: Flags, files: list[tuple[str, str]], watch: Watch) -> None:
+    def __init__(self, flags: Flags, files: list[tuple[str, str]], watch: Watch, base: str) -> None:
         self._flags = flags
         self._files = files
         self._watch = watch
+        self._base = base
         self._previous = ""
 
     def rewrite(self, words: Iterable[str], depth: int = 0) -> list[str]:
@@ -154,8 +158,8 @@ class _Rewriter:
         return f"{link_name(root)}/{base}"
 
     def _absolute(self, name: str) -> str:
-        if os.path.isabs(name):
-            return name
+        if os.path.isabs(name) or self._base:
+            return os.path.join(self._base, name)
         here = os.getcwd()
         self._watch.require(lambda: os.getcwd() == here)
         return os.path.join(here, name)

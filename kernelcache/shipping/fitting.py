@@ -70,7 +70,7 @@ class Fitter:
             return None
         try:
             inputs = InputSet.decode(provider.store.read_blob(blob))
-            return inputs.first_change(plan.roots, lambda path, _: provider.stamps.digest(path))
+            return inputs.first_change(plan.roots, provider.stamps.digest)
         except (Damaged, ValueError) as error:
             return f"its list of inputs cannot be read: {error}"
 

@@ -6,20 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kernelcache.adapters import BUILT_IN
-from kernelcache.adapters.native.flags import Flags, _Rewriter
+from kernelcache.adapters.native.flags import Flags, read_flags
 from kernelcache.spec import KernelSpec, Source
 from kernelcache.stamps import Watch
 
 _ROOT = re.compile(r"kc\.(arg\d+)\b")
-
-
-class _RewriterAt(_Rewriter):
-    def __init__(self, flags: Flags, files: list[tuple[str, str]], base: str) -> None:
-        super().__init__(flags, files, Watch())
-        self._base = base
-
-    def _absolute(self, name: str) -> str:
-        return os.path.join(self._base, name)
 
 
 def split_flags(spec: KernelSpec, base: str) -> Flags:
@@ -29,10 +20,7 @@ def split_flags(spec: KernelSpec, base: str) -> Flags:
     """
     if spec.backend.strip().lower() not in {"auto", *(name for _, name in BUILT_IN)}:
         return Flags(list(spec.flags), list(spec.link_flags))
-    flags = Flags()
-    flags.compile = _RewriterAt(flags, flags.compile_files, base).rewrite(spec.flags)
-    flags.link = _RewriterAt(flags, flags.link_files, base).rewrite(spec.link_flags)
-    return flags
+    return read_flags(spec.flags, spec.link_flags, Watch(), base)
 
 
 def moved(spec: KernelSpec, flags: Flags, move: Callable[[str], str]) -> KernelSpec:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import kernelcache as kc
-from tests.support import LOAD_VALUE, need_program, run_python, value_spec, write
+from tests.support import LOAD_VALUE, run_python, unprivileged, value_spec, write
 
 NAMELESS = 54321
 
@@ -24,26 +24,17 @@ def public():
     shutil.rmtree(folder)
 
 
-def unprivileged(*args, **variables):
-    """Root ignores modes, so it drops to a user who may read anything, Python included."""
-    prefix = []
-    if os.geteuid() == 0:
-        prefix = [need_program("setpriv"), f"--reuid={NAMELESS}", f"--regid={NAMELESS}"]
-        prefix += [
-            "--clear-groups",
-            "--inh-caps=+dac_read_search",
-            "--ambient-caps=+dac_read_search",
-        ]
-    return run_python(*args, prefix=prefix, cwd="/", **variables)
+def as_a_user(*args, **variables):
+    return run_python(*args, prefix=unprivileged(NAMELESS), cwd="/", **variables)
 
 
 def test_a_read_only_cache_hits_and_builds_its_misses_privately(public):
     run_python(LOAD_VALUE, 1, KERNELCACHE_DIR=public)
     subprocess.run(["chmod", "-R", "a-w", public], check=True)
-    hit = unprivileged(LOAD_VALUE, 1, KERNELCACHE_DIR=public)
+    hit = as_a_user(LOAD_VALUE, 1, KERNELCACHE_DIR=public)
     assert (hit.stdout, hit.stderr) == ("1 disk\n", "")
     twice = LOAD_VALUE + "sys.argv[1] = '3'" + LOAD_VALUE + "print(module.cache_info.library_path)"
-    miss = unprivileged(twice, 2, KERNELCACHE_DIR=public)
+    miss = as_a_user(twice, 2, KERNELCACHE_DIR=public)
     *results, path = miss.stdout.splitlines()
     assert results == ["2 built", "3 built"] and not os.path.exists(path)
     (warning,) = miss.stderr.splitlines()
@@ -55,7 +46,7 @@ def test_no_home_and_a_user_with_no_name():
     unset = dict.fromkeys(
         ["KERNELCACHE_DIR", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "USER", "LOGNAME"]
     )
-    done = unprivileged(LOAD_VALUE, 1, HOME=nowhere, **unset)
+    done = as_a_user(LOAD_VALUE, 1, HOME=nowhere, **unset)
     assert done.stdout == "1 built\n" and done.stderr.count("KERNELCACHE_DIR") == 1
 
 

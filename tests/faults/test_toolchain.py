@@ -3,12 +3,13 @@
 import os
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
 import kernelcache as kc
-from kernelcache import host
+from kernelcache import host, stamps
 from tests.support import LOAD_VALUE, need_program, run_python, value_spec, write
 
 WHICH = "#ifdef __clang__\n#define VALUE 2\n#else\n#define VALUE 1\n#endif"
@@ -147,3 +148,19 @@ events = ("subprocess.Popen", "os.fork", "os.posix_spawn", "os.exec", "fcntl.flo
 sys.addaudithook(lambda event, args: event in events and print(event))
 """
     assert run_python(watch + LOAD_VALUE, 1).stdout == "1 disk\n"
+
+
+def test_each_new_cache_checks_system_headers_behind_kept_stamps(tmp_path, monkeypatch):
+    monkeypatch.setattr(stamps, "SETTLE_NS", 20_000_000)
+    early, late = tmp_path / "early", tmp_path / "late"
+    monkeypatch.setenv("CXX", script(tmp_path / "cxx", f'exec c++ -I{early} -I{late} "$@"'))
+    early.mkdir()
+    for name in "abc":
+        write(late / f"{name}.h", "")
+    spec = value_spec(before="".join(f"#include <{name}.h>\n" for name in "vabc"))
+    for folder, value in [(late, 1), (late, 2), (early, 3)]:
+        write(folder / "v.h", f"#define VALUE {value}")
+        assert fresh(spec) == (value, "built")
+        time.sleep(0.05)
+        assert fresh(spec) == fresh(spec) == (value, "disk")
+    assert len(list(tmp_path.glob("cache/v1/local/watch-*"))) == 3

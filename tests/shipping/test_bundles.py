@@ -203,7 +203,7 @@ def test_import_evicts_older_entries_and_none_of_its_own(source, root, tmp_path)
     assert {entry.name for entry in cache.entries()} == {"one", "two", "x" * 20}
 
 
-@pytest.mark.parametrize("content", [b"", b"hello", gzip.compress(b"hello")])
+@pytest.mark.parametrize("content", [b"", b"hello", gzip.compress(b"hello", mtime=0)])
 def test_another_file_is_no_bundle(root, tmp_path, content):
     (tmp_path / "file").write_bytes(content)
     refused(root, tmp_path / "file", "does not begin like a kernelcache bundle")

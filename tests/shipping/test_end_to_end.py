@@ -5,7 +5,7 @@ import pytest
 import kernelcache as kc
 from kernelcache.shipping.importing import import_bundle
 from kernelcache.warming.reading import read_jobs
-from tests.support import REPOSITORY, cli, run_python, servers, write
+from tests.support import REPOSITORY, cli, run_python, servers, unprivileged, write
 
 FIXTURES = REPOSITORY / "tests/fixtures/shipping"
 
@@ -28,7 +28,7 @@ def test_warm_export_and_run_as_another_user_with_no_compiler(key, root, tmp_pat
         shutil.rmtree(project)
         shutil.rmtree(root)
         options = {
-            "prefix": servers.as_another_user(),
+            "prefix": unprivileged(servers.NOBODY),
             "cwd": home / "an app",
             "PATH": home / "no programs",
             "CXX": None,

@@ -41,6 +41,20 @@ def need_package(*names):
             absent(f"the package {name}")
 
 
+def unprivileged(user):
+    """A command prefix. Root ignores modes, so it drops to `user`, who may still read Python."""
+    if os.geteuid() != 0:
+        return []
+    reading = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+    return [
+        need_program("setpriv"),
+        f"--reuid={user}",
+        f"--regid={user}",
+        "--clear-groups",
+        *reading,
+    ]
+
+
 def environment(**changes):
     """This process's variables, with changes; None removes one."""
     merged = {**os.environ, **changes}

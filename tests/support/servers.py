@@ -16,7 +16,15 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
-from tests.support import absent, environment, need_package, need_program, wait_until, write
+from tests.support import (
+    absent,
+    environment,
+    need_package,
+    need_program,
+    unprivileged,
+    wait_until,
+    write,
+)
 
 HOST = "127.0.0.1"
 ACCESS_KEY = "test-access-key"
@@ -51,13 +59,6 @@ def point_clouds_at(endpoint, monkeypatch):
         "AZURE_STORAGE_ACCOUNT_KEY": AZURE_KEY,
     }.items():
         monkeypatch.setenv(name, value)
-
-
-def as_another_user():
-    """A command prefix. Only root can change users, so for anyone else it is empty."""
-    if os.geteuid() != 0:
-        return []
-    return [need_program("setpriv"), f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
 
 
 @contextmanager
@@ -242,7 +243,7 @@ def dask_cluster(home, workers=2, **variables):
             os.chown(folder, home.stat().st_uid, -1)
             own = dict.fromkeys(("HOME", "TMPDIR", "XDG_CONFIG_HOME"), folder)
             env = environment(**own, KERNELCACHE_DIR=folder / "cache", **variables)
-            command = [*as_another_user(), sys.executable, "-c", code, argument]
+            command = [*unprivileged(NOBODY), sys.executable, "-c", code, argument]
             process = stack.enter_context(_running(command, folder / "log", env=env, cwd=folder))
             return SimpleNamespace(process=process, folder=folder)
 
