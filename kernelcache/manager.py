@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from kernelcache.delivery import Delivery
 from kernelcache.differences import Explanation
 from kernelcache.entry import Entry, entry_of
 from kernelcache.errors import KernelCacheError, StoreError
@@ -19,7 +20,7 @@ from kernelcache.memory import Memory, Slot
 from kernelcache.module import CacheInfo, Module
 from kernelcache.plan import Context, MemoryPlan, Plan
 from kernelcache.planning import Adapter, Planner
-from kernelcache.provider import Delivery, Provider, log
+from kernelcache.provider import Provider, log
 from kernelcache.publishing import unstored_key
 from kernelcache.settings import read_settings
 from kernelcache.sources import Hook

@@ -4,18 +4,20 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from kernelcache import differences, publishing
-from kernelcache.errors import CacheMiss, LoadError, StoreError, ToolchainError
+from kernelcache.delivery import Delivery, Private, deliver
+from kernelcache.errors import CacheMiss, StoreError, ToolchainError
 from kernelcache.forking import no_fork
 from kernelcache.key import entry_key
 from kernelcache.lookup import NEW, Matcher, Miss, Stored, closest
 from kernelcache.memory import Memory
-from kernelcache.plan import Built, Inputs, Keyed, Loaded, Plan, Step
+from kernelcache.plan import Built, Keyed, Plan, Step
 from kernelcache.scratch import Scratch, sweep_abandoned
 from kernelcache.settings import Settings
 from kernelcache.stamps import Stamps
@@ -39,27 +41,6 @@ T = TypeVar("T")
 _NEAREST_SEARCH_LIMIT = 1000
 
 
-@dataclass(frozen=True)
-class Private:
-    """A fresh build in its own folder, for when the store cannot supply it."""
-
-    built: Built
-    scratch: Scratch
-    why: str
-
-
-@dataclass(frozen=True)
-class Delivery:
-    """A loaded kernel, and where it came from."""
-
-    loaded: Loaded
-    key: str
-    inputs: Inputs
-    origin: str = "built"
-    library_path: Path | None = None
-    stored: Stored | None = None
-
-
 class Provider:
     """Owns a cache's stores. It also serves backends as their `plan.Steps`."""
 
@@ -78,7 +59,7 @@ class Provider:
         self._sharing: Sharing | None = None
 
     def load(self, plan: Plan) -> Delivery:
-        return self._provide(plan, lambda product: _load(plan, product), self.settings.on_miss)
+        return self._provide(plan, partial(deliver, plan), self.settings.on_miss)
 
     def build(self, step: Step) -> Stored:
         """Raises StoreError unless the product ends up in a store. `on_miss` does not apply."""
@@ -288,24 +269,3 @@ class Provider:
 
     def _records(self) -> Iterator[Record]:
         return (file.record for store in self.readable() for file in store.scan() if file.record)
-
-
-def _load(plan: Plan, product: Stored | Private) -> Delivery:
-    if isinstance(product, Private):
-        library, inputs = product.built.library, product.built.inputs
-        product.scratch.keep()
-        key = publishing.unstored_key(plan, inputs)
-        return Delivery(plan.load(library), key, inputs, library_path=library.path)
-
-    library = product.library
-    try:
-        loaded = plan.load(library)
-    except LoadError:
-        # A prune may have taken the file since it was checked, or the store may be mounted noexec.
-        with Scratch() as scratch:
-            library = publishing.private_copy(product, scratch.path)
-            loaded = plan.load(library)
-            scratch.keep()
-    return Delivery(
-        loaded, product.record.key, product.inputs, product.origin, library.path, product
-    )
