@@ -6,13 +6,14 @@ to tell which directives were live.
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+# A quote after a digit is a separator (1'000), not the start of a literal.
 _COMMENT_OR_LITERAL = re.compile(
     r"""//[^\n]*|/\*.*?\*/"""
-    r"""|(R"(?P<fence>[^\s()\\]{0,16})\(.*?\)(?P=fence)"|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n]){1,10}')""",
+    r"""|(R"(?P<fence>[^\s()\\]{0,16})\(.*?\)(?P=fence)"|"(?:\\.|[^"\\\n])*"|'(?<![0-9a-fA-F]')(?:\\.|[^'\\\n]){1,10}')""",
     re.DOTALL,
 )
 _GAP = r"(?:[ \t]|\\\n|/\*[^\n]*?\*/)*"
@@ -24,10 +25,8 @@ _QUOTED_INCLUDE_OR_OTHER = re.compile(
 _NAME = r"""(?:"([^"\n]+)"|<([^>\n]+)>|(\w+(?:\([^()\n]*\))?))"""
 _INCLUDE = re.compile(r"(?:#|%:)[ \t]*(?:include|import|embed)(_next)?\b[ \t]*" + _NAME)
 _PROBES = ("__has_include", "__has_include_next", "__has_embed")
-_PROBE_WRAPPER = re.compile(r"#[ \t]*define[ \t]+(\w+)\([^\n]*__has_(?:include|embed)")
-_PROBE_ALIAS = re.compile(r"#[ \t]*define[ \t]+(\w+)[ \t]+__has_include\w*[ \t]*$", re.MULTILINE)
 _CLOCK = re.compile(r"\b__(?:DATE|TIME|TIMESTAMP)__\b")
-_ASSEMBLER_READ = re.compile(r"""(?:\.incbin\b|["\s;]\.include[ \t]*\\?")""")
+_ASSEMBLER_READ = re.compile(r"""(?i)\.inc(?:bin\b|(?<=["\s;n]\.inc)lude[ \t]*\\?")""")
 
 
 class Lookup(NamedTuple):
@@ -51,15 +50,18 @@ class Directives:
         """Whether it may look for a file by anything but a plain `#include`."""
         return bool(self.computed) or "__has_include" in self.text or "__has_embed" in self.text
 
-    def probe_wrappers(self) -> list[str]:
-        """Macros that stand for `__has_include`."""
-        if "__has_" not in self.text:
+    def wrappers_of(self, probes: Iterable[str]) -> list[str]:
+        """Macros that stand for one of `probes`, or call it."""
+        if not (present := "|".join(name for name in probes if name in self.text)):
             return []
-        return _PROBE_WRAPPER.findall(self.text) + _PROBE_ALIAS.findall(self.text)
+        pattern = (
+            rf"#[ \t]*define[ \t]+(\w+)(?:\([^\n]*\b(?:{present})\b|[ \t]+(?:{present})[ \t]*$)"
+        )
+        return re.findall(pattern, self.text, re.MULTILINE)
 
     def probes(self, wrappers: Iterable[str]) -> Iterator[Lookup | str]:
         """What `__has_include` and its wrappers ask about: a name, or a macro that hides one."""
-        present = sorted(name for name in {*_PROBES, *wrappers} if name in self.text)
+        present = sorted(name for name in wrappers if name in self.text)
         if not present:
             return
         for match in re.finditer(rf"\b({'|'.join(present)})\s*\(\s*{_NAME}", self.text):
@@ -73,9 +75,19 @@ class Directives:
         """What in the text makes its build depend on something that no compiler reports."""
         if "__" in self.text and (match := _CLOCK.search(self.text)):
             return f"uses {match[0]}, which differs on every build"
-        if ".inc" in self.text and _ASSEMBLER_READ.search(self.text):
+        if _ASSEMBLER_READ.search(self.text):
             return "has the assembler read a file (.incbin or .include)"
         return None
+
+
+def probe_names(files: Sequence[Directives]) -> set[str]:
+    """`__has_include` and its like, with every macro of `files` that leads to one."""
+    names: set[str] = set()
+    new = set(_PROBES)
+    while new:
+        names |= new
+        new = {name for file in files for name in file.wrappers_of(new)} - names
+    return names
 
 
 def strip_comments(text: str) -> str:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from kernelcache.adapters.directives import Directives, Lookup, as_lookup, scan
+from kernelcache.adapters.directives import Directives, Lookup, as_lookup, probe_names, scan
 from kernelcache.adapters.tracing import FileId, Place, Tracer, below, parent
 
 # Macros that stand for other macros; this only has to stop a cycle.
@@ -58,6 +58,7 @@ class _File:
     folder: Place | None
     user: bool
     directives: Directives
+    keyed: bool = False
 
 
 class _Walk:
@@ -86,7 +87,7 @@ class _Walk:
 
     def run(self, texts: Iterable[Text]) -> None:
         for text in texts:
-            self._files.append(_File(text.name, text.folder, True, scan(text.text)))
+            self._files.append(_File(text.name, text.folder, True, scan(text.text), keyed=True))
             if text.folder is not None:
                 self._explained.add(
                     self._tracer.file_id(self._tracer.path(below(text.folder, text.name)))
@@ -133,13 +134,14 @@ class _Walk:
         self._names.add(lookup.name)
         for place in places[: live[-1] + 1] if live else places:
             tracer.note(place)
+        if live and self._exact and file.keyed:  # gcc looks for one only at a first include.
+            self._check_precompiled(places[: live[-1] + 1], file)
         for index in () if probe else live:
             self._enter(places[index])
 
     def _check_precompiled(self, places: Sequence[Place], file: _File) -> None:
-        for path in map(self._tracer.path, places if file.user else ()):
-            if os.path.exists(f"{path}.gch"):
-                self._tracer.refuse(f"{path}.gch is a precompiled header whose inputs are unknown")
+        for place in places if file.keyed else ():
+            self._tracer.forbid_precompiled(place)
 
     def _enter(self, place: Place) -> None:
         path = self._tracer.path(place)
@@ -184,7 +186,7 @@ class _Walk:
             self._follow()
 
     def _note_probes(self) -> None:
-        wrappers = {name for file in self._files for name in file.directives.probe_wrappers()}
+        wrappers = probe_names([file.directives for file in self._files])
         for file in self._files:
             for probe in file.directives.probes(wrappers):
                 asked = (

@@ -98,6 +98,13 @@ class Tracer:
             user = self.is_user(place) and not system
             (self._inputs.user if user else self._inputs.system).add(*place, digest)
 
+    def forbid_precompiled(self, header: Place) -> None:
+        """gcc takes NAME.gch in a header's place, and reports nothing of what went into it."""
+        if self.is_user(header):
+            self.note(place := (header[0], f"{header[1]}.gch"))
+            if os.path.exists(path := self.path(place)):
+                self.refuse(f"{path} is a precompiled header whose inputs are unknown")
+
     def spellings(self, path: str, folders: Iterable[Place]) -> list[tuple[int, str]]:
         """Each of `folders` that holds `path`: its index, and the name of the file from there."""
         found = []

@@ -56,8 +56,7 @@ def read_units(spec: KernelSpec, kind: str, watch: Watch) -> list[Unit]:
         elif isinstance(item, Source):
             if not item.name or "/" in item.name or not item.name.isprintable():
                 raise SpecError(f"a Source's name must be a plain file name, not {item.name!r}")
-            folder = item.folder and os.path.abspath(item.folder)
-            unit = Unit(item.name, _clean(item.text), folder)
+            unit = Unit(item.name, _clean(item.text), item.folder)
         else:
             if item.endswith(_FILE_SUFFIXES) and "\n" not in item and os.path.isfile(item):
                 raise SpecError(f"a str is source text; for the file, pass Path({item!r})")

@@ -111,6 +111,8 @@ def _sources(source: object) -> str | Path | Source | tuple[str | Path | Source,
 
 
 def _source(item: object) -> str | Path | Source:
+    if isinstance(item, Source) and item.folder:
+        return Source(item.name, item.text, folder=os.path.abspath(item.folder))
     if isinstance(item, str | Source):
         return item
     if isinstance(item, os.PathLike):

@@ -73,3 +73,17 @@ def test_a_header_that_cannot_be_used_falls_back(tmp_path, monkeypatch, caplog):
     for value in (1, 2, 3):
         assert cache.load(value_spec(value, "#include <regex>")).f() == value
     assert compiler.compiles == 5 and not caplog.records
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("header", "body"),
+    [
+        ("#pragma pack(1)", "struct S { char a; int b; }; int v = sizeof(S);"),
+        ("#if 1'000*KC_TEST>5'000\n#define V 5\n#else\n#define V 0\n#endif", "int v = V;"),
+    ],
+)
+def test_precompiling_changes_no_meaning(cache, tmp_path, header, body):
+    write(tmp_path / "lib.h", header)
+    spec = value_spec("v", HEAVY + body, include_dirs=[tmp_path], defines={"KC_TEST": 9})
+    assert [cache.load(spec.replace(salt=salt)).f() for salt in "ab"] == [5, 5]

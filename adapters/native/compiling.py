@@ -1,5 +1,6 @@
 """One source to one object, with the host compiler."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -69,6 +70,7 @@ def trace(
         return
     for place in recipe.flags.compile_files:
         tracer.note(place)
+        tracer.forbid_precompiled(place)
     search = SearchPath(
         angle=list(map(space.place, listed.angle)),
         quote=list(map(space.place, listed.quote)),
@@ -80,6 +82,9 @@ def trace(
         **recipe.request.spec.defines,
     }
     texts = [*texts, Text("a flag or define", f"{flags} {' '.join(defines.values())}")]
+    texts += [
+        Text(name, f'#include "{name}"') for name in re.findall(r"-include (?!kc\.)(\S+)", flags)
+    ]
     trace_headers(tracer, texts, search, read, defines, partial=precompiled)
 
 

@@ -32,7 +32,7 @@ _OURS = ("-c", "-E", "-S", "-o", "-M", "-MM", "-fsyntax-only")
 _SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".s", ".S")
 _SHARED = re.compile(r".*\.(so(\.\d+)*|dylib)")
 _UNTRACKABLE = re.compile(
-    r"-B|--?specs|-wrapper|-fplugin|-fpass-plugin|-fmodule|-fcxx-modules|-fprebuilt-module"
+    r"-B(?!static|dynamic|symbolic|no-symbolic|shareable|group)|--?specs|-wrapper|-fplugin|-fpass-plugin|-fmodule|-fcxx-modules|-fprebuilt-module"
     r"|-include-pch|-ivfsoverlay|--config|-fbranch-probabilities|--gcc-toolchain|-iprefix"
     r"|-fprofile-(instr-|sample-)?use($|=(?!.*\.prof(data)?$))|-fauto-profile$|-ccbin|--compiler-bindir"
 )

@@ -25,15 +25,18 @@ _WITH_VALUE = (
     ),
     *("-Xcompiler", "--compiler-options", "-Xlinker", "-Xpreprocessor", "-Xclang", "-Xptxas"),
     *("-Xcudafe", "-Xfatbin", "-Xnvlink", "-gencode", "--generate-code", "-code", "--std"),
+    *("-mllvm", "--param"),
 )
 # Flags that nvcc and a host compiler read alike, or that nvcc passes on to it.
 _PORTABLE = re.compile(
-    r"-[DUILlO]|-g\d?$|-std=|-i(system|nclude)|-pthread|-W(?!error$|error=\w+-\w+-\w+-call|no-deprecated-gpu)"
+    r"-[DUILO]|-l(?!ineinfo|to$|ib$|ink$)|-g\d?$|-std=|-i(system|nclude)|-pthread"
+    r"|-W(?!error$|error=[\w-]*(call|launch|this|warnings)|reorder"
+    r"|(no-)?(deprecated-gpu|default-stream|ext-lambda|missing-launch))"
     r"|-f(?!tz|mad|atbin|orward-unknown)|-m(arch|tune|cpu|avx|sse|fma|f16c)"
 )
 # With the fast-math ones, a link adds start-up code that changes rounding for the whole process.
 _NOT_FOR_LINKS = re.compile(
-    r"-[DUIx]|-i(?!sysroot)|-Wp,|-std=|-ffast-math|-Ofast|-funsafe-math-opt"
+    r"-[DUIx]|-i(?!sysroot)|-W(?!l,)|-mllvm|-std=|-ffast-math|-Ofast|-funsafe-math-opt"
 )
 
 

@@ -29,6 +29,11 @@ log = logging.getLogger("kernelcache")
 # About 0.3 s of parsing. Below it, a header of tens of megabytes saves too little.
 _HEAVY_BYTES = 1_500_000
 _HEADER = "kc.opening.h"
+# gcc leaves an open `#pragma pack` out of a precompiled header, so one with that must fail.
+_PACKING_CHECK = """
+struct kc_padded { char kc_first; long double kc_second; };
+static_assert(sizeof(kc_padded) == 2 * sizeof(long double), "a #pragma pack is left open");
+"""
 _CLANG_FLAGS = (
     *("-Xclang", "-fmodules-embed-all-files", "-Xclang", "-fno-pch-timestamp"),
     "-fpch-instantiate-templates",
@@ -89,7 +94,7 @@ class _Opening:
     def _build(self, folder: Path, early: Mapping[str, str]) -> Built:
         space = Workspace(self._recipe, folder)
         tracer = space.tracer()
-        space.write(_HEADER, self._text)
+        space.write(_HEADER, self._text + _PACKING_CHECK)
         flags = compiling.define_flags(early)
         flags += _CLANG_FLAGS if self._recipe.host.family == "clang" else ()
         finished = compiling.run_compiler(space, "c++-header", flags, _HEADER, "kc.opening.gch")

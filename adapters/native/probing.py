@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from kernelcache import host
 from kernelcache.adapters import tools
@@ -29,21 +29,28 @@ _FAST_LINKERS = ("mold", "lld", "gold")
 _COMPILER_NAME = re.compile(r"[\w.-]*?(g\+\+|c\+\+|gcc|cc|clang(\+\+)?|nvcc|cxx)(-[\d.]+)?")
 _SCRIPT_WORD = re.compile(r""""([^"\n]*)"|'([^'\n]*)'|([^\s"'();|&<>`=:]+)""")
 _SCRIPT_READS = re.compile(
-    r"""(?:^|[\s;(&|`])(?:\.|source|cat|<)[ \t]+("[^"\n]*"|[^\s;)`]+)|@(/\S+)"""
+    r"""(?:^|[\s;(&|`])(?:\.|source|cat|<)[ \t]+((?:"[^"\n]*"|[^\s;)`"])+)|@(/\S+)"""
 )
 _SCRIPT_VARIABLE = re.compile(r"""(?:\$\{?|environ(?:\.get\(|\[)["']|getenv\(["'])([A-Za-z_]\w*)""")
+_SCRIPT_FOLDER = re.compile(
+    r"\$\(cd [^\n]*?pwd[^\n)]*\)|\$\(dirname (?:[^()\n]|\([^()\n]*\))*\)"
+    r"|`dirname [^`\n]*`|\$\{0%/\*\}"
+)
+_OPTIONS_FILE = re.compile(
+    r"(?:^|\s)(?:@|--?specs[= ]|--config[= ]|(?:-optf|--options-file)[= ])(\S+)"
+)
 _EVER_CHANGING = {"PATH", "PWD", "OLDPWD", "TMPDIR", "_", "SHLVL"}
 
 
 class Survey:
     """Collects the programs behind a command."""
 
-    def __init__(self, context: Context, command: Sequence[str], variables: Iterable[str]) -> None:
+    def __init__(self, context: Context, command: Sequence[str], variables: Sequence[str]) -> None:
         self._context = context
         self._command = list(command)
         self._keyed: set[str] = set()
         self.basis = Basis(variables={name: hashed(context.environ, name) for name in variables})
-        self.mentions(" ".join(command[1:]))
+        self.mentions(" ".join([*command[1:], *(context.environ.get(n, "") for n in variables)]))
         self.program(command[0])
         for word in command[1:]:
             if not word.startswith("-"):
@@ -90,6 +97,9 @@ class Survey:
                 self._read_script(path, os.fsdecode(start + file.read(_MAX_SCRIPT_BYTES)), keyed)
 
     def mentions(self, text: str) -> None:
+        """Options that reach the compiler by way of its command, a wrapper or a variable."""
+        for path in filter(os.path.isfile, _OPTIONS_FILE.findall(text)):
+            self.file(os.path.abspath(path), script=True)
         if "=native" in text:
             self.basis.cpu = host.cpu_identity()
 
@@ -100,6 +110,7 @@ class Survey:
         """Anything that a wrapper may run or read can send it to another compiler."""
         environ, folder = self._context.environ, os.path.dirname(os.path.realpath(path))
         text = text.partition("\n")[2] if text.startswith("#!") else text
+        text = _SCRIPT_FOLDER.sub("${KC_HERE}", text)
         words = ["".join(match) for match in _SCRIPT_WORD.findall(text)]
         words += [part for word in words if " " in word for part in word.split()]
         for name in set(_SCRIPT_VARIABLE.findall(text)) - _EVER_CHANGING:
@@ -108,7 +119,9 @@ class Survey:
         self.mentions(" ".join(words))
 
         def places(word: str) -> list[str]:
-            word = re.sub(r"\$\{?(\w+)\}?", lambda m: environ.get(m[1], ""), word.strip("\"'"))
+            word = re.sub(
+                r"\$\{?(\w+)\}?", lambda m: environ.get(m[1], ""), re.sub("[\"']", "", word)
+            )
             beside = f"{folder}/{word.rpartition(')')[2].rpartition('}')[2].lstrip('/')}"
             return [place for place in (word, beside) if place[:1] == "/" and os.path.isfile(place)]
 

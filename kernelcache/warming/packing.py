@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from kernelcache.adapters.directives import Lookup, scan
+from kernelcache.adapters.directives import Lookup, probe_names, scan
 from kernelcache.adapters.native.flags import Flags
 from kernelcache.plan import Plan
 from kernelcache.sources import Unit
@@ -130,7 +130,7 @@ class Packer:
 
 def _scanned(text: str) -> _Text:
     found = scan(text)
-    probes = list(found.probes(found.probe_wrappers()))
+    probes = list(found.probes(probe_names([found])))
     named = [probe for probe in probes if isinstance(probe, Lookup)]
     return _Text([*found.includes, *named], bool(found.computed) or len(named) < len(probes))
 

@@ -1,6 +1,5 @@
 """The paths of a spec, including those inside its flags, and moving them somewhere else."""
 
-import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -28,7 +27,7 @@ def moved(spec: KernelSpec, flags: Flags, move: Callable[[str], str]) -> KernelS
 
     def source(item: str | Path | Source) -> str | Path | Source:
         if isinstance(item, Source) and item.folder:
-            return Source(item.name, item.text, folder=move(os.path.abspath(item.folder)))
+            return Source(item.name, item.text, folder=move(item.folder))
         return Path(move(str(item))) if isinstance(item, Path) else item
 
     def folder(match: re.Match[str]) -> str:

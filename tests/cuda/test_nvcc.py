@@ -99,7 +99,13 @@ def test_host_and_device_sources_with_separate_compilation(cache):
     ]
     text = "a, $(touch pwned) `b`"
     defines = {"FACTOR": 2, "TEXT": f'"{text}"'}
-    entry = cache.build(spec(sources, flags=["-rdc=true", "-Xcompiler", "-Wall"], defines=defines))
+    entry = cache.build(
+        spec(
+            sources,
+            flags=["-rdc=true", "-Xcompiler", "-Wall", "-lineinfo", "-Wdefault-stream-launch"],
+            defines=defines,
+        )
+    )
     assert text.encode() in entry.library_path.read_bytes()
     symbols = subprocess.run(
         ["nm", "-D", entry.library_path], capture_output=True, text=True

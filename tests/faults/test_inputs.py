@@ -91,7 +91,8 @@ def test_old_files_are_trusted_by_stamp_but_not_by_size_and_mtime(cache, tmp_pat
     "probe", ["__has_include(<maybe.h>)", '__has_include("maybe.h")', "HAS(<maybe.h>)"]
 )
 def test_a_header_that_is_only_asked_about(cxx, cache, tmp_path, probe):
-    before = f"#define HAS(x) __has_include(x)\n#if {probe}\nint V = 2;\n#else\nint V = 1;\n#endif"
+    before = "#define H(x) __has_include(x)\n#define HAS(x) H(x)\n"
+    before += f"#if {probe}\nint V = 2;\n#else\nint V = 1;\n#endif"
     spec = value_spec("V", before, include_dirs=[tmp_path / "inc"])
     assert cache.load(spec).f() == 1
     write(tmp_path / "inc/maybe.h", "")
@@ -119,7 +120,7 @@ def test_include_next_a_shadowed_system_header_and_a_retargeted_link(cxx, cache,
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_a_header_that_changes_during_the_compile_is_not_stored(tmp_path, monkeypatch, when):
     header, flag = define(tmp_path / "inc", 1), write(tmp_path / "once", "")
-    edit = f"if rm {flag} 2>/bin/sh; then echo '#define VALUE 2' > {header}; fi"
+    edit = f"if rm {flag} 2>/dev/null; then echo '#define VALUE 2' > {header}; fi"
     monkeypatch.setenv("CXX", str(CountingCompiler(tmp_path, **{when: edit}).path))
     cache, spec = (
         kc.KernelCache(),
@@ -185,7 +186,7 @@ def test_relative_flags_follow_the_working_folder(cache, tmp_path, monkeypatch):
     [
         ({"before": "const char* when = __TIME__;"}, "uses __TIME__"),
         (
-            {"before": 'asm(".pushsection .rodata\\n.incbin \\"/dev/null\\"\\n.popsection");'},
+            {"before": 'asm(".pushsection .rodata\\n.INCBIN \\"kc.unit.cpp\\"\\n.popsection");'},
             ".incbin",
         ),
         ({"flags": ["-B/usr/bin"]}, "the flag -B/usr/bin"),
@@ -229,3 +230,28 @@ def test_touching_or_moving_the_project_the_environment_or_the_cache_hits(cxx, t
     shutil.copytree(old, new, copy_function=shutil.copy)
     shutil.rmtree(old)
     assert run_python(code, cwd=new, PYTHONPATH=new / "site").stdout.split() == [key, "0", "False"]
+
+
+@pytest.mark.parametrize("way", ["directive", "flag"])
+def test_a_precompiled_header_of_the_users_own(cache, tmp_path, way):
+    header = define(tmp_path, 1)
+    fields = (
+        {"before": "#include <value.h>"} if way == "directive" else {"flags": ["-include", header]}
+    )
+    spec = value_spec(include_dirs=[tmp_path], **fields)
+    cache.build(spec)
+    write(tmp_path / "value.h.gch", "")
+    assert "value.h.gch appeared" in str(cache.explain(spec))
+    with pytest.raises(kc.StoreError, match="precompiled header whose inputs are unknown"):
+        cache.build(spec)
+
+
+def test_a_sources_relative_folder_is_fixed_when_the_spec_is_made():
+    spec = kc.KernelSpec(kc.Source("k.cpp", "", folder="inc"))
+    assert spec.source.folder == os.path.abspath("inc")
+
+
+def test_ordinary_linker_and_optimizer_flags_are_stored(cxx, cache):
+    tuning = ["-mllvm", "-inline-threshold=9"] if "clang" in cxx.path.read_text() else ["-flto"]
+    linking = ["-Wl,-Bsymbolic-functions", "-Wl,-Bstatic", "-Wl,-Bdynamic"]
+    assert cache.build(value_spec(1, flags=tuning, link_flags=linking)).library_path.is_file()

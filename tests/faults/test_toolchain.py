@@ -164,3 +164,20 @@ def test_each_new_cache_checks_system_headers_behind_kept_stamps(tmp_path, monke
         time.sleep(0.05)
         assert fresh(spec) == fresh(spec) == (value, "disk")
     assert len(list(tmp_path.glob("cache/v1/local/watch-*"))) == 3
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        '. "$(dirname "$0")/options"; exec c++ $X "$@"',
+        '. $(dirname $0)/options; exec c++ $X "$@"',
+        'exec c++ $(cat "${0%/*}"/options | cut -c3-) "$@"',
+        None,
+    ],
+)
+def test_a_file_of_options_behind_the_command(tmp_path, monkeypatch, wrapper):
+    command = script(tmp_path / "cxx", wrapper) if wrapper else f"c++ @{tmp_path}/options"
+    monkeypatch.setenv("CXX", command)
+    for value in (1, 2):
+        write(tmp_path / "options", f"{'X=' if wrapper else ''}-DVALUE={value}\n")
+        assert [fresh(value_spec()) for _ in range(2)] == [(value, "built"), (value, "disk")]

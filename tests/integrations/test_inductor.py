@@ -118,6 +118,7 @@ def test_a_save_takes_the_place_of_a_damaged_snapshot(tmp_path, cache):
     assert cache.verify() == []
 
 
+@pytest.mark.slow
 def test_a_save_at_exit_reaches_a_remote(tmp_path, monkeypatch):
     need_package("obstore")
     code = """

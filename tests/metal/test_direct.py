@@ -67,7 +67,7 @@ def test_without_a_device_or_pyobjc_it_builds_but_does_not_load(doubles, direct,
     with pytest.raises(kc.LoadError, match="no Metal device"):
         direct.load(FILL)
     monkeypatch.setitem(sys.modules, "Metal", None)
-    with pytest.raises(kc.ToolchainError, match=r"kernelcache\[metal\]"):
+    with pytest.raises(kc.ToolchainError, match="pip install pyobjc"):
         direct.load(FILL)
     assert direct.cache.build(direct.spec(FILL)).library_path.exists()
 

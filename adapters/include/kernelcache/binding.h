@@ -149,7 +149,7 @@ template <> struct Bind<false> {
   static_assert(KC_CHOICE(__VA_ARGS__)::possible,                                                   \
                 "kernelcache cannot bind " label ": parameters must be numbers, bool, pointers to " \
                 "them, void* or kernelcache::View, and the result a number or void. For other "     \
-                "types, include tvm-ffi's C++ headers and use theirs");                             \
+                "types, cast a void*, or include tvm-ffi's C++ headers and use theirs");                             \
   KC_ENTRY(symbol, label, names, bool(KC_CHOICE(__VA_ARGS__)::possible), void, nullptr, __VA_ARGS__)
 
 // tvm-ffi's own export macro comes first, on KC_FOR_FULL, with its entry point renamed.
