@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 # A quote after a digit is a separator (1'000), not the start of a literal.
@@ -115,6 +116,7 @@ def defined_macros(text: str) -> list[str]:
     return re.findall(r"#[ \t]*define[ \t]+(\w+)", text)
 
 
+@lru_cache(maxsize=64)  # Enough for the C library headers that the binding brings to every build.
 def scan(text: str) -> Directives:
     text = strip_comments(re.sub(r"\\[ \t]*\r?\n", "", text))
     includes, computed = [], []

@@ -46,6 +46,7 @@ class Tracer:
         system_roots: Mapping[str, str],
         units: Sequence[Unit] = (),
         folder: Path | None = None,
+        started_ns: int | None = None,
     ) -> None:
         self._stamps = stamps
         self._user_roots = user_roots
@@ -55,7 +56,7 @@ class Tracer:
         self._inputs = Inputs()
         self._noted: dict[Place, str] = {}
         self._statuses: dict[str, os.stat_result | None] = {}
-        self._started = time.time_ns()
+        self._started = started_ns or time.time_ns()
         # From here on, a file's ctime says which side of the start it was changed on.
         while (
             sys.platform == "linux"
@@ -64,7 +65,7 @@ class Tracer:
             time.sleep(0.0005)
 
     def path(self, place: Place) -> str:
-        return os.path.join(self._roots.get(place[0], place[0]), place[1])
+        return f"{self._roots.get(place[0], place[0]).rstrip('/')}/{place[1]}"
 
     def is_user(self, place: Place) -> bool:
         return place[0] in self._user_roots or place[0] == "/"

@@ -102,7 +102,15 @@ def host_flags(recipe: Recipe, kind: str) -> list[str]:
     ]
     standard = ["-std=c++17"] if kind == "c++" else []
     toolkit = ["-isystem", link_name("cuda")] if recipe.nvcc else []
-    return ["-O3", *standard, *code_generation(recipe), *search_flags(recipe), *toolkit, *given]
+    return [
+        "-O3",
+        "-pipe",
+        *standard,
+        *code_generation(recipe),
+        *search_flags(recipe),
+        *toolkit,
+        *given,
+    ]
 
 
 def inherited_link_flags(recipe: Recipe) -> list[str]:

@@ -6,6 +6,7 @@ characters cannot confuse a tool, and the output does not depend on where the pr
 
 import os
 import re
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -36,6 +37,7 @@ class Workspace:
         self.folder = folder
         self.commands: list[list[str]] = []
         self.log = ""
+        self._made = time.time_ns()
         self._roots = recipe.plan.roots
         self._by_real_path: dict[str, str] = {}
         for root, target in self._roots.items():
@@ -64,7 +66,12 @@ class Workspace:
     def tracer(self) -> Tracer:
         recipe = self.recipe
         tracer = Tracer(
-            recipe.context.stamps, recipe.user_roots, recipe.system_roots, (), self.folder
+            recipe.context.stamps,
+            recipe.user_roots,
+            recipe.system_roots,
+            (),
+            self.folder,
+            self._made,
         )
         if recipe.flags.untracked:
             tracer.refuse(recipe.flags.untracked)

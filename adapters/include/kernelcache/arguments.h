@@ -28,7 +28,7 @@ typedef struct {
   int outer_device;   // To go back to, or -1.
 } KcCall;
 
-KC_RARE const char* kc_dtype_name(char* text, unsigned code, unsigned bits) {
+KC_SHARED const char* kc_dtype_name(char* text, unsigned code, unsigned bits) {
   const char* family = code < 7 ? "int\0    uint\0   float\0  handle\0 bfloat\0 complex\0bool" + 8 * code
                                 : "narrow float";
   __builtin_snprintf(text, 24, code == kDLBool ? "%s" : "%s%u", family, bits);
@@ -36,7 +36,7 @@ KC_RARE const char* kc_dtype_name(char* text, unsigned code, unsigned bits) {
 }
 
 // Raises a Python exception about parameter `index`, which is argument `position` (from 1).
-KC_RARE int kc_refuse(const KcCall* call, unsigned index, int position, const char* kind,
+KC_SHARED int kc_refuse(const KcCall* call, unsigned index, int position, const char* kind,
                       const char* format, const TVMFFIAny* given, const DLTensor* tensor) {
   char wanted[24], got[24], problem[200], message[512];
   const unsigned code = call->table[2 + index];
@@ -57,7 +57,7 @@ KC_RARE int kc_refuse(const KcCall* call, unsigned index, int position, const ch
   return -1;
 }
 
-KC_RARE int kc_raise(const KcCall* call, const char* kind, const char* format, ...) {
+KC_SHARED int kc_raise(const KcCall* call, const char* kind, const char* format, ...) {
   char message[2048];
   __builtin_va_list rest;
   __builtin_va_start(rest, format);
@@ -68,7 +68,7 @@ KC_RARE int kc_raise(const KcCall* call, const char* kind, const char* format, .
   return -1;
 }
 
-static inline const char* kc_notes(const TVMFFIAny* args, int count) {
+KC_SHARED const char* kc_notes(const TVMFFIAny* args, int count) {
   return count >= 2 && args[count - 1].type_index == kTVMFFIOpaquePtr &&
                  args[count - 2].v_int64 == KC_NOTES_FOLLOW
              ? args[count - 1].v_c_str : 0;
@@ -170,7 +170,7 @@ refuse:
 }
 
 // Ends a call that `kc_unpack` let through. `status` is -1 if the function threw.
-static inline int kc_finish(const KcCall* call, int status, unsigned code, KcValue value,
+KC_SHARED int kc_finish(const KcCall* call, int status, unsigned code, KcValue value,
                             TVMFFIAny* result) {
 #ifdef KERNELCACHE_CUDA
   const cudaError_t error = cudaGetLastError();

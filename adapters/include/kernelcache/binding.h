@@ -69,7 +69,7 @@ template <> struct Invoke<void> {
 
 #ifdef __cpp_exceptions
 // Call from a catch block. Known_ is tvm::ffi::Error where the source has it, and otherwise void.
-KC_RARE int raise_current(const KcCall* call, void*) {
+KC_SHARED int raise_current(const KcCall* call, void*) {
   try {
     throw;
   } catch (const std::exception& error) {
@@ -94,7 +94,7 @@ template <class Known_> int raise_current(const KcCall* call, Known_*) {
 
 template <bool light_> struct Bind {
   template <class Known_, class Result_, class... Params_>
-  static int call(Result_ (*function)(Params_...), TVMFFISafeCallType, KcCall call,
+  KC_PLAINLY static int call(Result_ (*function)(Params_...), TVMFFISafeCallType, KcCall call,
                   const TVMFFIAny* args, int count, TVMFFIAny* result) {
     KcValue values[sizeof...(Params_) + 1], out = {0};
     call.table = Signature<decltype(function)>::table();

@@ -88,7 +88,7 @@ KC_SHARED KcObject* kc_call_directly(KcObject* self, KcObject* const* args, long
 // Called with the GIL held and the addresses of a list and of a pair of functions: one for other
 // calls, one to raise the entry point's error. Appends the direct function to the list.
 // Called with nothing, it has tvm-ffi raise that error.
-KC_RARE int kc_offer(KcMethod* method, TVMFFISafeCallType entry, const TVMFFIAny* args, int count) {
+KC_SHARED int kc_offer(KcMethod* method, TVMFFISafeCallType entry, const TVMFFIAny* args, int count) {
   if (count != 2) return -1;
   if (!entry || !kc_PyObject_GetBuffer) return 0;
   KcObject* self = kc_Py_BuildValue("KO", (unsigned long long)entry, args[1].v_ptr);

@@ -56,7 +56,7 @@ typedef struct {
   int has_dlpack;
 } KcType;
 
-static inline KcObject* kc_type_of(KcObject* value) {
+KC_SHARED KcObject* kc_type_of(KcObject* value) {
   KcObject* type = kc_PyObject_Type(value);
   kc_Py_DecRef(type);  // The value keeps it alive.
   return type;

@@ -8,13 +8,15 @@
 
 #define KC_EXPORT __attribute__((visibility("default")))
 
-#if defined(__clang__) || defined(__CUDACC__)
-#define KC_SHARED static __attribute__((noinline, unused))
-#define KC_RARE static __attribute__((noinline, unused, cold))
-#else  // Optimizing shared code any harder would take longer than compiling a small kernel.
-#define KC_SHARED static __attribute__((noinline, unused, optimize("Og")))
-#define KC_RARE static __attribute__((noinline, unused, optimize("O0")))
+// Optimizing the binding would take longer than compiling a small kernel, to save 50 ns a call.
+#if defined(__CUDACC__)
+#define KC_PLAINLY
+#elif defined(__clang__)
+#define KC_PLAINLY __attribute__((optnone, noinline))
+#else
+#define KC_PLAINLY __attribute__((optimize("O0")))
 #endif
+#define KC_SHARED static __attribute__((unused)) KC_PLAINLY
 
 typedef union {
   __INT64_TYPE__ whole;
