@@ -2,8 +2,7 @@
 
 import os
 import threading
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 
 no_fork = threading.RLock()
 """Held over the few steps that a fork must not split, so `os.fork()` waits for them.
@@ -28,15 +27,20 @@ class KeyedLocks:
     def __init__(self) -> None:
         self._locks: dict[Hashable, threading.Lock] = {}
 
-    @contextmanager
-    def hold(self, key: Hashable) -> Iterator[None]:
-        slot = (os.getpid(), key)
-        mine = threading.Lock()
-        with mine:
-            while (holder := self._locks.setdefault(slot, mine)) is not mine:
-                with holder:
-                    pass
-            try:
-                yield
-            finally:
-                del self._locks[slot]
+    def hold(self, key: Hashable) -> "_Hold":
+        return _Hold(self._locks, (os.getpid(), key))
+
+
+class _Hold:
+    def __init__(self, locks: "dict[Hashable, threading.Lock]", slot: Hashable) -> None:
+        self._locks, self._slot, self._mine = locks, slot, threading.Lock()
+
+    def __enter__(self) -> None:
+        self._mine.acquire()
+        while (holder := self._locks.setdefault(self._slot, self._mine)) is not self._mine:
+            with holder:
+                pass
+
+    def __exit__(self, *exception: object) -> None:
+        del self._locks[self._slot]
+        self._mine.release()

@@ -85,7 +85,7 @@ class Built:
     log: str = ""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Loaded:
     """A backend's own object, and the way to get a kernel from it."""
 
@@ -94,7 +94,7 @@ class Loaded:
     """Raises AttributeError for a name that it lacks."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Label:
     """How an entry is listed. None of it is keyed."""
 
@@ -154,7 +154,7 @@ class MemoryPlan(Keyed):
     compile: Callable[[], tuple[Loaded, Inputs]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Request:
     """A spec with its target and backend resolved, and its sources read and hooked."""
 

@@ -59,6 +59,15 @@ class Provider:
         self._sharing: Sharing | None = None
 
     def load(self, plan: Plan) -> Delivery:
+        # `_provide` does the same for a hit, but its context managers are a tenth of one.
+        if isinstance(found := self.look_up(plan), Stored):
+            try:
+                delivery = deliver(plan, found)
+            except Damaged as error:
+                log.debug("%s went while it was being loaded: %s", plan.label.name, error)
+            else:
+                self.report_hit(found)
+                return delivery
         return self._provide(plan, partial(deliver, plan), self.settings.on_miss)
 
     def build(self, step: Step) -> Stored:

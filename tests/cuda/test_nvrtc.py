@@ -73,7 +73,8 @@ def test_plain_cuda_takes_only_a_compatible_entry(cache, on_gpus, gpus, target, 
     assert "SpecError target" not in line or "target='cuda:sm_90'" in line
 
 
-def test_the_native_launcher_packs_and_checks_a_call(on_gpus):
+@pytest.mark.parametrize("compiler", [None, "absent-c++"], ids=["native", "cuda-bindings"])
+def test_each_launcher_packs_and_checks_a_call(on_gpus, compiler):
     code = """
         from types import SimpleNamespace as Fields
         import numpy as np
@@ -87,7 +88,7 @@ def test_the_native_launcher_packs_and_checks_a_call(on_gpus):
         sys.modules["cupy"] = Fields(cuda=Fields(get_current_stream=lambda d: Fields(ptr=70 + d)))
 
         k = kc.load(SCALE, functions=["scale"], backend="nvrtc", target="cuda").scale
-        assert type(k) is type(len)
+        assert (type(k) is type(len)) != ("CXX" in os.environ)
         x, y = Array(4096), Array(8192)
         k(x, y, 2, -3, grid=(5, 6), block=32)
         k(Array(16, 1), Array(32, 1), np.float32(0.5), np.int64(1), grid=1, block=(2, 3, 4),
@@ -103,7 +104,7 @@ def test_the_native_launcher_packs_and_checks_a_call(on_gpus):
             except Exception as error:
                 print(type(error).__name__, error, flush=True)
     """
-    assert on_gpus("90,90", code) == [
+    assert on_gpus("90,90", code, CXX=compiler) == [
         "device 0 grid 5 6 1 block 32 1 1 shared 0 stream 70 args 4096 8192 2 -3",
         "device 1 grid 1 1 1 block 2 3 4 shared 100000 stream 9 args 16 32 0.5 1",
         "TypeError scale: takes 4 arguments, got 3",

@@ -1,4 +1,6 @@
 // A libcuda.so.1 that runs nothing. FAKE_GPUS lists capabilities ("90,80"); launches go to stdout.
+#include <dlfcn.h>
+
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -36,6 +38,11 @@ int cuModuleLoadData(long* module, const char* image) {
 int cuModuleGetFunction(long* function, long module, const char*) { return !(*function = module); }
 int cuFuncGetAttribute(int* value, int, long) { return !(*value = shared_limit); }
 int cuFuncSetAttribute(long, int, int value) { return value > 200000 || !(shared_limit = value); }
+
+// How cuda-bindings finds everything.
+int cuGetProcAddress_v2(const char* name, void** function, int, unsigned long, int*) {
+  return *function = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name), 0;
+}
 
 // For kernels of the form (pointer, pointer, float, int).
 int cuLaunchKernel(long function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
