@@ -99,6 +99,7 @@ def command(*words: object) -> tuple[float, int]:
 
 
 def racer(source: str, number: int, moment: float) -> dict[str, Any]:
+    sys.modules["torch"] = None  # tvm-ffi would import it, for seconds in each racer.
     import tvm_ffi  # noqa: F401
 
     assert time.time() < moment, "a process had not started by the gun"
@@ -113,7 +114,7 @@ def racer(source: str, number: int, moment: float) -> dict[str, Any]:
 def race(source: str, processes: int, root: Path) -> float:
     """From a shared moment until the last has its kernel, on a cache that knows its compiler."""
     kc.KernelCache(root).build(kc.KernelSpec(PLAIN % 0, functions=["add"]))
-    moment, env = time.time() + 5 + 2.5 * processes, {"KERNELCACHE_DIR": root}
+    moment, env = time.time() + 2 + 0.5 * processes, {"KERNELCACHE_DIR": root}
     racers = [start(racer, source, 1, moment, env=env) for _ in range(processes)]
     finishes = list(map(result, racers))
     assert sum(finish["builds"] for finish in finishes) == 1
