@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -24,7 +24,7 @@ from kernelcache.stamps import Stamps
 from kernelcache.stats import Tally
 from kernelcache.store.disk import Store
 from kernelcache.store.files import Damaged
-from kernelcache.store.locks import build_lock
+from kernelcache.store.locks import build_lock, give_way
 from kernelcache.store.notes import LocalNotes
 from kernelcache.store.records import Record
 from kernelcache.trust import Trust, Warnings
@@ -169,11 +169,19 @@ class Provider:
     def claim(self, wanted: Keyed, on_miss: str) -> Iterator[Stored | Miss]:
         """Yield the entry; or else a reported Miss, while holding the lock on building it."""
         found = first = self.fetch(wanted)
-        if isinstance(found, Miss) and (on_miss == "error" or wanted.missing_tool):
+        if isinstance(found, Stored):
+            yield found
+            return
+        if on_miss == "error" or wanted.missing_tool:
             self.report_miss(wanted, found, on_miss)
+        name = entry_key(wanted.request, wanted.toolchain, wanted.abi, {})
+        lockable = not self.trust.objection(self.store)
+        if lockable and give_way(self.store, name):
+            found = self.look_up(wanted)
         looked_unlocked = False
         while isinstance(found, Miss):
-            with self._lock(wanted) as waited:
+            lock = build_lock(self.store, name, wanted.label.name) if lockable else nullcontext()
+            with lock as waited:
                 # After a first wait, look again outside the lock, so that all waiters do at once.
                 if looked_unlocked or not waited:
                     found = self.look_up(wanted)
@@ -186,12 +194,6 @@ class Provider:
                     break
             found, looked_unlocked = self.look_up(wanted), True
         yield found
-
-    def _lock(self, wanted: Keyed) -> AbstractContextManager[bool]:
-        if self.trust.objection(self.store):
-            return nullcontext(False)
-        name = entry_key(wanted.request, wanted.toolchain, wanted.abi, {})
-        return build_lock(self.store, name, wanted.label.name)
 
     def publish(self, wanted: Keyed, built: Built, seconds: float, quiet: bool) -> Stored | str:
         """Store a build, or else say why not (with a warning, unless `quiet`)."""

@@ -24,6 +24,28 @@ LOCK_NAME = re.compile(r"[0-9a-f]{64}\.(lock|owner)")
 _POLL_SECONDS = 0.01
 # Long enough that ordinary builds pass in silence. Each later notice waits twice as long.
 _FIRST_WARNING_SECONDS = 5.0
+# Covers a small kernel's build. It is also what a killed builder's owner file costs, once.
+_GIVE_WAY_SECONDS = 0.4
+
+
+def give_way(store: Store, name: str) -> bool:
+    """Call before `build_lock`. If another came first, allow it a short build and return True.
+
+    Importing filelock takes a tenth of such a build, and a crowd that imports it starves the
+    compiler. This excludes nobody.
+    """
+    owner = f"{store.locks}/{name}.owner"
+    try:
+        store.prepare()
+        os.close(os.open(owner, os.O_WRONLY | os.O_CREAT | os.O_EXCL, files.FILE_MODE))
+    except FileExistsError:
+        deadline = time.monotonic() + _GIVE_WAY_SECONDS
+        while os.access(owner, os.F_OK) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        return True
+    except OSError as error:
+        log.debug("cannot announce a build in %s: %s", store.locks, error)
+    return False
 
 
 @contextmanager
@@ -40,6 +62,7 @@ def build_lock(store: Store, name: str, what: str) -> Iterator[bool]:
         log.debug("building %s without a lock: %s", what, error)
         lock = None
     if lock is None:
+        files.discard(f"{base}.owner")
         yield False
         return
     holder = os.getpid()
