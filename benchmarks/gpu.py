@@ -2,7 +2,7 @@
 
 import importlib.util
 import subprocess
-import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
@@ -11,7 +11,20 @@ from typing import Any
 from benchmarks.harness import Row, Unavailable, fresh, need, timed
 from kernelcache.adapters.cuda.device import describe_gpus
 
-KERNELS, HOST_KERNELS, LAUNCHES = 21, 4, 2000
+KERNELS, ROUNDS, LAUNCHES = 21, 25, 2000
+COUNTS = {"nvrtc": KERNELS, "cupy": KERNELS, "triton": KERNELS, "nvcc": 5, "tvm": 5}
+NAMES = {"cupy": "CuPy", "triton": "Triton", "tvm": "tvm-ffi"}
+WARM = [
+    ("Disk hit, cubin", "load", "nvrtc", "cupy", 1 / 1.5),
+    ("Disk hit and first launch, cubin", "first", "nvrtc", "cupy", None),
+    ("Disk hit and first launch, cubin", "first", "nvrtc", "triton", 5),
+    ("Disk hit, .so", "load", "nvcc", "tvm", 10),
+    ("Disk hit and first launch, .so", "first", "nvcc", "tvm", None),
+    ("Launch, nvrtc, torch tensors", "launches", "nvrtc", "cupy", 1),
+    ("Launch, nvrtc, torch tensors", "launches", "nvrtc", "triton", None),
+    ("Launch, nvrtc, CuPy arrays", "launches", "nvrtc, cupy", "cupy", None),
+    ("Launch, .so", "launches", "nvcc", "tvm", None),
+]
 
 DEVICE = """
 extern "C" __global__ void add(const float* x, float* y, int n) {
@@ -44,7 +57,7 @@ def _loader(who: str, folder: str) -> Callable[[int], Callable[..., Any]]:
     """Returns a function from a kernel's number to `launch(x, y)`."""
     import kernelcache as kc
 
-    if who.startswith("nvrtc"):
+    if who == "nvrtc":
 
         def ours(number: int) -> Callable[..., Any]:
             k = kc.load(DEVICE % number, functions=["add"], target="cuda", backend="nvrtc").add
@@ -79,29 +92,39 @@ def _loader(who: str, folder: str) -> Callable[[int], Callable[..., Any]]:
     return host
 
 
-def measure(who: str, folder: str, count: int) -> dict[str, float]:
-    """Medians of the time to a callable kernel, to the end of its first launch, and per launch."""
+def measure(folder: str, rounds: int) -> dict[str, dict[str, float]]:
+    """Medians of the time to a callable kernel, to the end of its first launch, and per launch.
+
+    All take turns in one process, since its start, with torch and a CUDA context, takes seconds.
+    """
+    import cupy
     import torch
 
     x, y = torch.ones(256, device="cuda"), torch.zeros(256, device="cuda")
-    given = (x, y)
-    if "cupy" in who:
-        import cupy
-
-        given = (cupy.from_dlpack(x), cupy.from_dlpack(y))
-    load, loads, firsts, rounds = _loader(who, folder), [], [], []
-    for number in range(count):
-        with timed(firsts):
-            with timed(loads):
-                launch = load(number)
-            launch(*given)
-        assert (y == 1 + number).all()
-    for _ in range(25):
-        torch.cuda.synchronize()
-        with timed(rounds):
-            for _ in range(LAUNCHES):
+    arrays = (cupy.from_dlpack(x), cupy.from_dlpack(y))
+    loaders = {who: _loader(who, folder) for who in COUNTS}
+    times: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    launches = {}
+    for number in range(KERNELS):
+        for who in (who for who, count in COUNTS.items() if number < count):
+            given = arrays if who == "cupy" else (x, y)
+            with timed(times[who]["first"]):
+                with timed(times[who]["load"]):
+                    launch = loaders[who](number)
                 launch(*given)
-    return {"load": median(loads), "first": median(firsts), "launch": median(rounds) / LAUNCHES}
+            assert (y == 1 + number).all()
+            y.zero_()
+            launches[who] = (launch, given)
+    launches["nvrtc, cupy"] = (launches["nvrtc"][0], arrays)
+    for _ in range(rounds):
+        for who, (launch, given) in launches.items():
+            y.zero_()
+            torch.cuda.synchronize()
+            with timed(times[who]["launches"]):
+                for _ in range(LAUNCHES):
+                    launch(*given)
+            assert y.all()
+    return {who: {what: median(v) for what, v in each.items()} for who, each in times.items()}
 
 
 def nvrtc_alone() -> float:
@@ -129,59 +152,19 @@ def run(folder: Path) -> Iterator[Row]:
         "TVM_FFI_CACHE_DIR": folder / "tvm",
         "CUDA_CACHE_DISABLE": 1,
     }
-    counts = {
-        "nvrtc": KERNELS,
-        "cupy": KERNELS,
-        "triton": KERNELS,
-        "nvcc": HOST_KERNELS,
-        "tvm": HOST_KERNELS,
-    }
-    cold = {who: fresh(measure, who, folder, count, env=env) for who, count in counts.items()}
-    time.sleep(2)  # Files younger than this are hashed again at every load.
-    counts["nvrtc cupy"] = KERNELS
-    runs = [
-        {who: fresh(measure, who, folder, n, env=env) for who, n in counts.items()}
-        for _ in range(3)
-    ]
-    warm = {who: {k: median(r[who][k] for r in runs) for k in runs[0][who]} for who in counts}
-
+    cold = {who: each["load"] for who, each in fresh(measure, folder, 0, env=env).items()}
     (source := folder / "floor.cu").write_text(DEVICE % 0)
-    with timed(floor := []):
-        subprocess.run(
-            ["nvcc", "-arch=native", "-cubin", source, "-o", folder / "floor"], check=True
-        )
+    floor: list[float] = []
+    for _ in range(3):
+        with timed(floor):
+            subprocess.run(["nvcc", "-arch=native", "-cubin", source], cwd=folder, check=True)
+    yield Row("Cold build, nvrtc", cold["nvrtc"], "CuPy", cold["cupy"], 1)
+    yield Row("Cold build, nvrtc", cold["nvrtc"], "NVRTC (floor)", fresh(nvrtc_alone, env=env))
+    yield Row("Cold build, nvcc", cold["nvcc"], "tvm-ffi", cold["tvm"], 3)
+    yield Row("Cold build, nvcc", cold["nvcc"], "nvcc -cubin (floor)", median(floor))
 
-    yield Row("Cold build, nvrtc", cold["nvrtc"]["load"], "CuPy", cold["cupy"]["load"], 1)
-    yield Row(
-        "Cold build, nvrtc",
-        cold["nvrtc"]["load"],
-        "NVRTC alone (floor)",
-        fresh(nvrtc_alone, env=env),
-    )
-    yield Row("Cold build, nvcc", cold["nvcc"]["load"], "tvm-ffi", cold["tvm"]["load"], 3)
-    yield Row("Cold build, nvcc", cold["nvcc"]["load"], "nvcc -cubin (floor)", floor[0])
-    yield Row("Disk hit, cubin", warm["nvrtc"]["load"], "CuPy", warm["cupy"]["load"], 1 / 1.5)
-    yield Row(
-        "Disk hit and first launch, cubin", warm["nvrtc"]["first"], "CuPy", warm["cupy"]["first"]
-    )
-    yield Row(
-        "Disk hit and first launch, cubin",
-        warm["nvrtc"]["first"],
-        "Triton",
-        warm["triton"]["first"],
-        5,
-    )
-    yield Row("Disk hit, .so", warm["nvcc"]["load"], "tvm-ffi", warm["tvm"]["load"], 10)
-    yield Row(
-        "Disk hit and first launch, .so", warm["nvcc"]["first"], "tvm-ffi", warm["tvm"]["first"]
-    )
-    yield Row(
-        "Launch, nvrtc, torch tensors", warm["nvrtc"]["launch"], "CuPy", warm["cupy"]["launch"], 1
-    )
-    yield Row(
-        "Launch, nvrtc, torch tensors", warm["nvrtc"]["launch"], "Triton", warm["triton"]["launch"]
-    )
-    yield Row(
-        "Launch, nvrtc, CuPy arrays", warm["nvrtc cupy"]["launch"], "CuPy", warm["cupy"]["launch"]
-    )
-    yield Row("Launch, .so", warm["nvcc"]["launch"], "tvm-ffi", warm["tvm"]["launch"])
+    runs = [fresh(measure, folder, ROUNDS, env=env) for _ in range(3)]
+    for work, what, ours, peer, goal in WARM:
+        mine, theirs = (median(each[who][what] for each in runs) for who in (ours, peer))
+        calls = LAUNCHES if what == "launches" else 1
+        yield Row(work, mine / calls, NAMES[peer], theirs / calls, goal)

@@ -135,6 +135,7 @@ def run(folder: Path) -> Iterator[Row]:
     each = {who: median(run[who]["each"] for run in runs) for who in counts}
     label = f"A new process loads {KERNELS:,} kernels"
     yield Row(f"{label}, per kernel", each["ours"], "tvm-ffi", each["tvm"], 10)
+    yield Row(f"{label}, per kernel", each["ours"], "a bare load (floor)", each["libraries"])
     extra = runs[0]["ours"]["memory"] - runs[0]["libraries"]["memory"]
     yield Row(f"{label}, memory over the libraries", extra, "the limit", 100e6, 1, "B")
 
