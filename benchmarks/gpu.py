@@ -95,7 +95,7 @@ def _loader(who: str, folder: str) -> Callable[[int], Callable[..., Any]]:
 def measure(folder: str, rounds: int) -> dict[str, dict[str, float]]:
     """Medians of the time to a callable kernel, to the end of its first launch, and per launch.
 
-    All take turns in one process, since its start, with torch and a CUDA context, takes seconds.
+    All share one process, since its start, with torch and a CUDA context, takes seconds.
     """
     import cupy
     import torch
@@ -105,9 +105,9 @@ def measure(folder: str, rounds: int) -> dict[str, dict[str, float]]:
     loaders = {who: _loader(who, folder) for who in COUNTS}
     times: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     launches = {}
-    for number in range(KERNELS):
-        for who in (who for who, count in COUNTS.items() if number < count):
-            given = arrays if who == "cupy" else (x, y)
+    for who, count in COUNTS.items():
+        given = arrays if who == "cupy" else (x, y)
+        for number in range(count):
             with timed(times[who]["first"]):
                 with timed(times[who]["load"]):
                     launch = loaders[who](number)

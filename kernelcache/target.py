@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 from kernelcache.errors import SpecError
 
@@ -23,6 +24,7 @@ class Target:
         return f"{self.kind}:{','.join(self.archs)}" if self.archs else self.kind
 
 
+@lru_cache
 def parse(text: str) -> Target:
     """Read a target. The kind is not checked here, since adapters can add kinds."""
     kind, _, rest = text.strip().lower().partition(":")
@@ -49,15 +51,16 @@ class CudaArch:
     ptx: bool = False
     suffix: str = ""
 
-    @classmethod
-    def parse(cls, name: str) -> "CudaArch":
+    @staticmethod
+    @lru_cache
+    def parse(name: str) -> "CudaArch":
         match = _CUDA_ARCH.fullmatch(name)
         if match is None:
             raise SpecError(
                 f"unknown CUDA architecture {name!r}; valid ones look like cuda:sm_80, "
                 "cuda:sm_90a, cuda:sm_100f, cuda:compute_90 or cuda:sm_80,sm_90"
             )
-        return cls(int(match[2]), int(match[3]), match[1] == "compute", match[4])
+        return CudaArch(int(match[2]), int(match[3]), match[1] == "compute", match[4])
 
     @property
     def number(self) -> str:

@@ -4,11 +4,13 @@ import ctypes
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 from kernelcache.target import CudaArch
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
+_LAUNCH_CALLS = ("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
 
 
 class DriverError(RuntimeError):
@@ -25,6 +27,11 @@ class Driver:
             raise DriverError("there is no NVIDIA driver (libcuda.so.1)") from None
         self._contexts: dict[int, ctypes.c_void_p] = {}
         self.call("cuInit", 0)
+
+    @cached_property
+    def launch_calls(self) -> list[int | None]:
+        """The addresses of the functions that launcher.cpp calls, in its order."""
+        return [ctypes.cast(self.library[name], ctypes.c_void_p).value for name in _LAUNCH_CALLS]
 
     def count(self) -> int:
         return self.integer("cuDeviceGetCount")

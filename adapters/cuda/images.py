@@ -28,8 +28,11 @@ class Images:
         self._gpus = gpus
         self._kernels: dict[str, dict[str, Any]] = library.metadata["kernels"]
         paths = {library.metadata["main"]: library.path, **library.extras}
+        self._images: dict[str, bytes] = {}
         try:
-            self._images = {arch: path.read_bytes() for arch, path in paths.items()}
+            for arch, path in paths.items():
+                with open(path, "rb", buffering=0) as file:
+                    self._images[arch] = file.readall()
         except OSError as error:
             raise LoadError(f"cannot read {error.filename}: {error.strerror}") from error
         self._modules: dict[int, tuple[str, ctypes.c_void_p]] = {}

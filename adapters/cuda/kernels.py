@@ -20,8 +20,6 @@ from kernelcache.spec import KernelSpec, Source
 
 log = logging.getLogger("kernelcache")
 
-_DRIVER_CALLS = ("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2")
-
 
 class Kernel:
     def __init__(self, images: Images, name: str) -> None:
@@ -117,10 +115,7 @@ class Launcher:
         kernel = Kernel(images, name)
         if self._wrap is None:
             return kernel
-        calls = [
-            ctypes.cast(images.driver.library[n], ctypes.c_void_p).value for n in _DRIVER_CALLS
-        ]
-        return self._wrap(kernel, name.encode(), (*calls, *kernel.codes))
+        return self._wrap(kernel, name.encode(), (*images.driver.launch_calls, *kernel.codes))
 
     @cached_property
     def _wrap(self) -> Any:
