@@ -20,9 +20,12 @@ class Pointer(NamedTuple):
     """The current stream of the tensor's framework."""
 
 
+def is_cupy(value: object) -> bool:
+    return type(value).__module__.partition(".")[0] == "cupy" and hasattr(value, "data")
+
+
 def pointer(code: Code, value: Any, where: str) -> Pointer:
-    package = type(value).__module__.partition(".")[0]
-    if package == "cupy" and hasattr(value, "data"):
+    if is_cupy(value):
         device = value.data.device_id
         found = Pointer(
             value.data.ptr, device, sys.modules["cupy"].cuda.get_current_stream(device).ptr

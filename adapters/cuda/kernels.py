@@ -7,6 +7,7 @@ launcher.cpp does the usual call without running any Python. Whatever it does no
 import ctypes
 import logging
 import operator
+import sys
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ class Kernel:
     def __init__(self, images: Images, name: str) -> None:
         self._images = images
         self._functions: dict[int, Function] = {}
+        self._cupy_kinds: dict[int, tuple[Any, Any, Any]] = {}
         self.codes = list(map(Code, images.codes(name)))
         self.__name__ = name
 
@@ -45,7 +47,7 @@ class Kernel:
         pointers, values = [], []
         for index, (code, value) in enumerate(zip(codes, args, strict=True)):
             if code.kind == POINTER:
-                pointers.append(self.pointer(index, value))
+                pointers.append(arguments.Pointer(*self.pointer(index, value)))
                 values.append(bytes(ctypes.c_void_p(pointers[-1].address)))
             else:
                 values.append(arguments.by_value(code, value, f"{name}: argument {index + 1}"))
@@ -67,8 +69,19 @@ class Kernel:
 
     # The rest is shared with launcher.cpp, which calls it by name.
 
-    def pointer(self, index: int, value: Any) -> arguments.Pointer:
-        return arguments.pointer(self.codes[index], value, f"{self.__name__}: argument {index + 1}")
+    def pointer(self, index: int, value: Any) -> tuple[int, int, int]:
+        """An `arguments.Pointer`. A CuPy array like the last one here skips most of the checks."""
+        if (known := self._cupy_kinds.get(index)) and type(value) is known[0]:
+            _, dtype, current_stream = known
+            if value.dtype is dtype and value._c_contiguous:
+                data = value.data
+                return data.ptr, data.device_id, current_stream(data.device_id).ptr
+        where = f"{self.__name__}: argument {index + 1}"
+        found = arguments.pointer(self.codes[index], value, where)
+        if arguments.is_cupy(value) and hasattr(value, "_c_contiguous"):
+            current_stream = sys.modules["cupy"].cuda.get_current_stream
+            self._cupy_kinds[index] = (type(value), value.dtype, current_stream)
+        return found
 
     def stream_handle(self, stream: Any) -> int:
         return arguments.stream_handle(stream, f"{self.__name__}: stream")

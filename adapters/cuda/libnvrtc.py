@@ -21,6 +21,7 @@ _LIBRARY = re.compile(r"libnvrtc\.so\.(\d+)")
 _HEADER_FOLDERS = ("include", "include/cccl")
 # From here on NVRTC opens the driver for a cache of its own, which would break a later fork.
 _HAS_OWN_CACHE = (12, 9)
+_HAS_MINIMAL = (12, 4)
 _ADVICE = "install the cuda extra (pip install '.[cuda]' in kernelcache's folder), or set CUDA_HOME"
 
 
@@ -29,6 +30,7 @@ class Compiled:
     image: bytes
     lowered: dict[str, str]
     log: str
+    options: Sequence[str]
 
 
 class Nvrtc:
@@ -53,17 +55,34 @@ class Nvrtc:
         context.stamps.save()
 
     def compile(
-        self, text: str, name: str, options: Sequence[str], expressions: Sequence[str], *, ptx: bool
+        self,
+        text: str,
+        name: str,
+        options: Sequence[str],
+        expressions: Sequence[str],
+        *,
+        ptx: bool,
+        try_minimal: bool,
     ) -> Compiled:
-        """Runs in a thread, so that Ctrl-C and the time limit free the caller."""
+        """Runs in a thread, so that Ctrl-C and the time limit free the caller.
+
+        `try_minimal` first leaves out the declarations of textures and the runtime API, which are a
+        fifth of a small compile. It is for text that can notice their absence only by failing.
+        """
         library = self._open()
         major, minor = ctypes.c_int(), ctypes.c_int()
         library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-        options = [*options, *(["--no-cache"] * ((major.value, minor.value) >= _HAS_OWN_CACHE))]
+        version = (major.value, minor.value)
+        options = [*options, *(["--no-cache"] * (version >= _HAS_OWN_CACHE))]
+        attempts = [[*options, "--minimal"]] if try_minimal and version >= _HAS_MINIMAL else []
         outcome: list[Compiled | CompileError] = []
 
         def work() -> None:
-            outcome.append(_compile(library, text, name, options, expressions, ptx))
+            for attempt in (*attempts, options):
+                result = _compile(library, text, name, attempt, expressions, ptx)
+                if isinstance(result, Compiled):
+                    break
+            outcome.append(result)
 
         thread = threading.Thread(target=work, name="kernelcache-nvrtc", daemon=True)
         thread.start()
@@ -119,7 +138,7 @@ def _compile(
             library.nvrtcGetErrorString.restype = ctypes.c_char_p
             why = library.nvrtcGetErrorString(status).decode() if status else "no output"
             return CompileError(f"compiling failed: NVRTC reports {why}", ["nvrtc", *options], log)
-        return Compiled(image, {each: lowered(each) for each in expressions}, log)
+        return Compiled(image, {each: lowered(each) for each in expressions}, log, options)
     finally:
         library.nvrtcDestroyProgram(ctypes.byref(program))
 

@@ -6,6 +6,7 @@ whichever way the conditionals go.
 
 import os
 import re
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -26,6 +27,9 @@ _ROOT = re.compile(r"\bkc\.(arg\d+)")
 _INCLUDE_FLAG = re.compile(r"(?:^|\0)(?:-I|--include-path)[=\0]?kc\.(arg\d+)")
 _PRE_INCLUDE_FLAG = re.compile(r"(?:^|\0)(?:-include|--pre-include)[=\0]?([^\0]+)")
 _DEFINE_FLAG = re.compile(r"(?:^|\0)(?:-D|--define-macro)[=\0]?(\w+)=?([^\0]*)")
+_CONDITIONAL = re.compile(r"(?:#|%:)\s*if")
+# The kernel's clock ticks at 100 Hz or more.
+_OVER_A_TICK_NS = 20_000_000
 _MAGIC = {"cubin": re.compile(rb"\x7fELF"), "ptx": re.compile(rb"(?s).*?^\s*\.version\s", re.M)}
 
 
@@ -40,12 +44,18 @@ def build(
     spec, roots = request.spec, request.roots() | flags.roots
     joined = "\0".join(flags.compile)
     defines = dict(_DEFINE_FLAG.findall(joined)) | dict(spec.defines)
-    tracer = Tracer(stamps, roots, system, (), folder)
+    forced = [_ROOT.sub(lambda m: roots[m[1]], name) for name in _PRE_INCLUDE_FLAG.findall(joined)]
+    scans = [directives.scan(unit.text) for unit in request.units]
+    alone = not forced and not any(scan.includes or scan.hides_names for scan in scans)
+    # With no header of the user's, which may have been written just now, an earlier start does no
+    # harm, and spares the tracer its wait for the clock.
+    started = time.time_ns() - _OVER_A_TICK_NS if alone else None
+    tracer = Tracer(stamps, roots, system, (), folder, started)
     if why := flags.untracked or _appended_paths(compiler):
         tracer.refuse(why)
 
     # A name that a macro hides cannot be pointed at the source's folder, so that is searched.
-    hiding = [f"src{i}" for i, unit in enumerate(request.units) if unit.folder and _hides(unit)]
+    hiding = [f"src{i}" for i, u in enumerate(request.units) if u.folder and scans[i].hides_names]
     first = [*hiding, *(f"inc{index}" for index in range(len(spec.include_dirs)))]
     options = [
         *([] if re.search(r"(^|\0)--?std\b", joined) else ["-std=c++17"]),
@@ -65,12 +75,13 @@ def build(
     text = "".join(map(_text_of, request.units)) + line_directive("<kernelcache binding>") + glue
     described = {name: _description(name) for name in sorted(set(spec.functions))}
     expressions = [*described, *described.values()]
+    plain = alone and not any(_CONDITIONAL.search(scan.text) for scan in scans)
     paths, metadata, commands, log = {}, {}, [], ""
     for arch in map(CudaArch.parse, request.target.archs):
         command = [f"-arch={arch}", *options]
         # Quoted includes are tried beside the program's name, so that is in an empty folder.
         compiled = compiler.compile(
-            text, f"{folder}/empty/program", command, expressions, ptx=arch.ptx
+            text, f"{folder}/empty/program", command, expressions, ptx=arch.ptx, try_minimal=plain
         )
         path = paths[str(arch)] = folder / f"{arch}.{'ptx' if arch.ptx else 'cubin'}"
         path.write_bytes(_payload(request) or compiled.image)
@@ -81,11 +92,10 @@ def build(
             }
             for name, description in described.items()
         }
-        commands.append(["nvrtc", *command])
+        commands.append(["nvrtc", *compiled.options])
         log += compiled.log
 
     search: list[Place] = [(root, "") for root in (*first, *_INCLUDE_FLAG.findall(joined), *system)]
-    forced = [_ROOT.sub(lambda m: roots[m[1]], name) for name in _PRE_INCLUDE_FLAG.findall(joined)]
     texts = [
         *(
             Text(u.name, u.text, (f"src{i}", "") if u.folder else None)
@@ -106,10 +116,6 @@ def _appended_paths(compiler: Nvrtc) -> str | None:
     if re.search(r"(^|\s)(-I|-include|--include-path|--pre-include)", appended):
         return "NVRTC_APPEND_FLAGS names headers; pass them in include_dirs or flags"
     return None
-
-
-def _hides(unit: Unit) -> bool:
-    return directives.scan(unit.text).hides_names
 
 
 def _text_of(unit: Unit) -> str:

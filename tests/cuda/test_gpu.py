@@ -105,6 +105,10 @@ def test_cupy_arrays(scale):
     x, y = cupy.arange(300, dtype="float32"), cupy.zeros(300, dtype="float32")
     scale(x[10:], y[:290], 2)
     assert (y[:290] == x[10:] * 2).all()
+    scale(x, y, 3)
+    assert (y == x * 3).all()
+    with pytest.raises(ValueError, match="contiguous"):
+        scale(x[::2], y[:150], 1)
 
 
 @pytest.mark.parametrize("kind", ["torch", "handle"])

@@ -84,7 +84,7 @@ def test_each_launcher_packs_and_checks_a_call(on_gpus, compiler):
             __module__ = "cupy"
             def __init__(self, address, device=0, dtype="float32", contiguous=True):
                 self.data, self.dtype = Fields(ptr=address, device_id=device), np.dtype(dtype)
-                self.flags = Fields(c_contiguous=contiguous)
+                self.flags, self._c_contiguous = Fields(c_contiguous=contiguous), contiguous
         sys.modules["cupy"] = Fields(cuda=Fields(get_current_stream=lambda d: Fields(ptr=70 + d)))
 
         k = kc.load(SCALE, functions=["scale"], backend="nvrtc", target="cuda").scale
@@ -119,6 +119,21 @@ def test_each_launcher_packs_and_checks_a_call(on_gpus, compiler):
         "invalid argument (CUDA error 1)",
         "ValueError scale: shared=300000 is more than this GPU has",
     ]
+
+
+@pytest.mark.parametrize(
+    ("body", "minimal"),
+    [
+        ("*y = 1;", True),
+        ("*y = tex1Dfetch<float>(cudaTextureObject_t(7), 0);", False),
+        ("\n#ifdef cudaStreamDefault\n*y = 1;\n#endif\n", False),
+    ],
+)
+def test_the_quick_compile_gives_the_same_image(cache, body, minimal):
+    source = f"__global__ void k(float* y) {{ {body} }}"
+    quick, full = (cache.build(spec(source + end, ["k"])) for end in ("", "\n#if 1\n#endif"))
+    assert quick.library_path.read_bytes() == full.library_path.read_bytes()
+    assert ("--minimal" in str(cli_json("inspect", quick.key)["commands"])) == minimal
 
 
 @pytest.mark.parametrize(
