@@ -47,7 +47,7 @@ def _load(who: str, work: str, number: int, folder: str, include_dirs: list[str]
     (path := Path(folder, f"{work}{number}.cpp")).write_text(
         f'{PRELUDES[work]}extern "C" {PLAIN % number}'
     )
-    flags = ["-O3", "-std=c++17", "-fPIC", *(f"-I{each}" for each in include_dirs)]
+    flags = ["-O3", "-std=c++17", "-fPIC", "-w", *(f"-I{each}" for each in include_dirs)]
     subprocess.run(["ccache", "c++", *flags, "-c", path, "-o", f"{path}.o"], check=True)
     subprocess.run(["c++", "-shared", f"{path}.o", "-o", f"{path}.so"], check=True)
     add, pointer = ctypes.CDLL(f"{path}.so").add, ctypes.c_void_p

@@ -133,12 +133,14 @@ class KernelCache(Maintenance):
             got = self._provider.load(plan) if isinstance(plan, Plan) else self._compile(plan)
             label = got.stored.record if got.stored else plan.label
             info = CacheInfo(got.key, label.target, label.backend, got.origin, got.library_path)
-            slot = Slot(Module(got.loaded, info, spec.functions), plan, got.inputs.user, got.stored)
+            module = Module(got.loaded, info, spec.functions)
             if not got.inputs.untracked:
-                self._memory.add(slot)
+                record = self._provider.own_record(got.stored)
+                slot = Slot(module, plan.toolchain, plan.abi, got.inputs.user, record)
+                self._memory.add(plan.request, slot)
                 if not slot.inputs:  # Otherwise the next load, through `match`, fills the watch.
                     self._memory.shortcut(spec, watch, slot)
-            return slot.module
+            return module
 
     def _compile(self, plan: MemoryPlan) -> Delivery:
         loaded, inputs = plan.compile()

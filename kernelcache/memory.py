@@ -1,11 +1,12 @@
 """The memory tier. It holds what this cache has loaded, and touches no file of the store."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kernelcache.inputs import InputSet
 from kernelcache.key import RequestId
-from kernelcache.lookup import Stored, user_change
+from kernelcache.lookup import user_change
 from kernelcache.module import Module
 from kernelcache.plan import Keyed
 from kernelcache.spec import KernelSpec
@@ -14,10 +15,13 @@ from kernelcache.stamps import Stamps, Watch
 
 @dataclass
 class Slot:
+    """It holds no plan and no record: a thousand of those bring on a full garbage collection."""
+
     module: Module
-    wanted: Keyed
+    toolchain: Mapping[str, str]
+    abi: Mapping[str, str]
     inputs: InputSet
-    stored: Stored | None
+    record_path: str | None
     used_ns: int = 0
     """When it last gave a hit that the store's order of use does not yet show."""
 
@@ -38,13 +42,13 @@ class Memory:
     def match(self, wanted: Keyed, stamps: Stamps, watch: Watch | None = None) -> Slot | None:
         """The sure way: the same request, and inputs with the same content."""
         for slot in reversed(self._by_request.get(wanted.request, ())):
-            same_tools = (slot.wanted.toolchain, slot.wanted.abi) == (wanted.toolchain, wanted.abi)
+            same_tools = (slot.toolchain, slot.abi) == (wanted.toolchain, wanted.abi)
             if same_tools and user_change(slot.inputs, wanted, stamps, watch) is None:
                 return slot
         return None
 
-    def add(self, slot: Slot) -> None:
-        self._by_request.setdefault(slot.wanted.request, []).append(slot)
+    def add(self, request: RequestId, slot: Slot) -> None:
+        self._by_request.setdefault(request, []).append(slot)
 
     def shortcut(self, spec: KernelSpec, watch: Watch, slot: Slot) -> None:
         """Let `recall` answer for `spec` while `watch` holds."""
@@ -52,15 +56,15 @@ class Memory:
             self._by_spec[spec] = (watch, slot)
 
     def use(self, slot: Slot) -> Module:
-        if not slot.used_ns and slot.stored is not None:
+        if not slot.used_ns and slot.record_path:
             self._used.append(slot)
         slot.used_ns = time.time_ns()
         return slot.module
 
-    def take_uses(self) -> list[tuple[Stored, int]]:
-        """The entries that gave memory hits since the last call, and when."""
+    def take_uses(self) -> list[tuple[str, int]]:
+        """The records that gave memory hits since the last call, and when."""
         slots, self._used = self._used, []
-        uses = [(slot.stored, slot.used_ns) for slot in slots if slot.stored is not None]
+        uses = [(slot.record_path, slot.used_ns) for slot in slots if slot.record_path]
         for slot in slots:
             slot.used_ns = 0
         return uses

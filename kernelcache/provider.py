@@ -227,13 +227,17 @@ class Provider:
 
     def flush(self) -> None:
         """Let the store know of memory hits, so that it does not evict what is in steady use."""
-        for stored, when_ns in self._memory.take_uses():
-            self.touch(stored, when_ns)
+        for path, when_ns in self._memory.take_uses():
+            self.store.touch(path, when_ns)
         self.tally.flush()
 
-    def touch(self, found: Stored, when_ns: int | None = None) -> None:
-        if found.store is self.store:  # Layers are never written.
-            self.store.touch(found.record, when_ns)
+    def touch(self, found: Stored) -> None:
+        if path := self.own_record(found):
+            self.store.touch(path)
+
+    def own_record(self, found: Stored | None) -> str | None:
+        """Where uses of an entry are noted. Layers are never written."""
+        return self.store.record_path(found.record) if found and found.store is self.store else None
 
     def _provide(
         self,

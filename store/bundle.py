@@ -155,7 +155,7 @@ def merge(
                 continue
             kept.append(store.record_path(record))
             if present := _holds(store, record):
-                store.touch(record)
+                store.touch(store.record_path(record))
             else:
                 store.put_record(record)
             report(Arrival(record, "present" if present else "added"))

@@ -170,16 +170,16 @@ class Store:
         path = self.record_path(record)
         with files.staged(self.staging, [data]) as staged:
             files.move_into_place(staged, path)
-        self.touch(record)
+        self.touch(path)
         others = [file for file in self.variants(record.request) if file.path != path]
         for index, other in enumerate(others, 1):
             if other.record is None or index >= MAX_VARIANTS:
                 files.discard(other.path)
         return len(data)
 
-    def touch(self, record: Record, when_ns: int | None = None) -> None:
-        """Mark an entry as used, where that is possible."""
-        path, now = self.record_path(record), when_ns or time.time_ns()
+    def touch(self, path: str, when_ns: int | None = None) -> None:
+        """Mark the record at `path` as used, where that is possible."""
+        now = when_ns or time.time_ns()
         try:
             # The filesystem's own "now" is too coarse to order two quick uses.
             os.utime(path, ns=(now, now))

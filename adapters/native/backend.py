@@ -16,7 +16,7 @@ from kernelcache.adapters.native.toolchain import Tool
 from kernelcache.errors import LoadError, SpecError, ToolchainError
 from kernelcache.forking import no_fork
 from kernelcache.key import join
-from kernelcache.plan import Backend, Built, Context, Library, Loaded, Plan, Request
+from kernelcache.plan import Backend, Built, Context, Keyed, Library, Loaded, Plan, Request
 from kernelcache.sources import Unit, check_format
 from kernelcache.stamps import Watch
 from kernelcache.target import Target
@@ -73,7 +73,7 @@ class Recipe:
 
     context: Context
     request: Request
-    plan: Plan
+    plan: Keyed
     host: Tool
     nvcc: Tool | None
     support: Support
@@ -148,13 +148,19 @@ class NativeBackend(Backend):
             from kernelcache.adapters.cuda.device import key_by_architecture
 
             key_by_architecture(target, parts, abi, compatible)
+        roots = request.roots() | flags.roots | tools.roots
+        roots |= {**support.include, **support.library_dirs}
 
         def build(folder: Path) -> Built:
             with no_fork:
                 from kernelcache.adapters.native.building import build
             assert tools.host is not None
+            # Not the plan itself, which would then be a cycle for the garbage collector to find.
+            keyed = Keyed(
+                label=request.label, parts=parts, roots=roots, toolchain=tools.identity, abi=abi
+            )
             recipe = Recipe(
-                self.context, request, plan, tools.host, tools.nvcc, support, flags,
+                self.context, request, keyed, tools.host, tools.nvcc, support, flags,
                 tools.variables, self.glue(request),
             )  # fmt: skip
             return build(recipe, folder)
@@ -166,16 +172,10 @@ class NativeBackend(Backend):
                 raise LoadError(why)
             return self.load(request, library)
 
-        plan = Plan(
+        return Plan(
             label=request.label,
             parts=parts,
-            roots={
-                **request.roots(),
-                **flags.roots,
-                **tools.roots,
-                **support.include,
-                **support.library_dirs,
-            },
+            roots=roots,
             toolchain=tools.identity,
             missing_tool=tools.missing,
             abi=abi,
@@ -184,7 +184,6 @@ class NativeBackend(Backend):
             build=build,
             load=load,
         )
-        return plan
 
     @cached_property
     def _gpus(self) -> "Gpus":
