@@ -1,8 +1,15 @@
 """A parameter's type, as include/kernelcache/codes.h encodes it."""
 
+import sys
+
 from kernelcache.adapters import dlpack
 
 OTHER, VOID, SCALAR, POINTER = 0, 1, 2, 3
+
+
+def is_numpy_bool(value: object) -> bool:
+    """Unlike NumPy's other scalars, it is no `Number` and has no `__index__`."""
+    return isinstance(value, getattr(sys.modules.get("numpy"), "bool_", ()))
 
 
 class Code(int):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kernelcache.adapters import dlpack
-from kernelcache.adapters.codes import POINTER, SCALAR, VOID, Code
+from kernelcache.adapters.codes import POINTER, SCALAR, VOID, Code, is_numpy_bool
 from kernelcache.adapters.symbols import symbol_of
 from kernelcache.adapters.tvm import loader_advice
 from kernelcache.errors import LoadError
@@ -80,7 +80,7 @@ def _scalar(name: str, code: Code, wanted: Any, value: Any) -> object:
         value = value.value
     if code.is_float:
         return wanted(value)
-    converted = wanted(operator.index(value))
+    converted = wanted(operator.index(bool(value) if is_numpy_bool(value) else value))
     if converted.value != value:
         raise OverflowError(f"{name}: {value} is out of range for {code.dtype}")
     return converted

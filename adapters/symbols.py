@@ -7,6 +7,9 @@ from kernelcache.errors import SpecError
 
 _NAME = re.compile(r"(?:::)?[A-Za-z_]\w*(?:::\w+)*(?:<[\w :,<>*+.()-]*>)?", re.ASCII)
 
+BINDING_FILE = "<kernelcache binding>"
+"""What diagnostics call the text that is generated from `functions`."""
+
 
 def check_function_name(name: str) -> None:
     """The name is written into generated source, so it can be nothing but a name."""
@@ -15,6 +18,18 @@ def check_function_name(name: str) -> None:
             f"{name!r} in functions is not a function's name; "
             "write each one like add, ops::add or add<float>, as a list"
         )
+
+
+def binding_advice(log: str) -> str:
+    """The end of a compile error's message, if the first error is in the generated text."""
+    first = re.search(r"(?m)^.*\berror\b ?[:#].*", log)
+    generated = (BINDING_FILE, "__nv_name_map")  # The second is NVRTC's own.
+    if first is None or not first[0].startswith(generated) or "cannot bind" in first[0]:
+        return ""
+    return (
+        "; check that each name in functions is one function of the source, with its namespace "
+        "and template arguments, and is not overloaded"
+    )
 
 
 def symbol_of(name: str) -> str:

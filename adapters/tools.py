@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from kernelcache.adapters.symbols import binding_advice
 from kernelcache.errors import CompileError, ToolchainError
 from kernelcache.forking import no_fork
 from kernelcache.host import usable_cores
@@ -36,6 +37,7 @@ class Finished:
         """Return the log, or raise CompileError. `tidy` rewrites the log and command for people."""
         if self.failure is not None:
             message = f"{what} failed: {os.path.basename(self.command[0])} {self.failure}"
+            message += binding_advice(self.log)
             raise CompileError(message, list(map(tidy, self.command)), readable(tidy(self.log)))
         return self.log
 

@@ -100,7 +100,7 @@ def _bound(module: Any, function: Any, name: str) -> Callable[..., Any]:
     def through_tvm_ffi(*args: object, call: Any = function) -> Any:
         try:
             return call(*args)
-        except (BufferError, OverflowError) as error:
+        except (BufferError, OverflowError, TypeError) as error:
             from kernelcache.adapters.tvm_calls import second_try
 
             return second_try(function, name, args, error)

@@ -1,4 +1,4 @@
-"""Calls that tvm-ffi cannot make by itself: with a read-only array, or with or for a uint64.
+"""Calls that tvm-ffi cannot make by itself: with a read-only array or a NumPy bool, or a uint64.
 
 The binding's half of this is in arguments.h.
 """
@@ -11,6 +11,8 @@ from typing import Any
 
 import tvm_ffi
 
+from kernelcache.adapters.codes import is_numpy_bool
+
 _NOTES_FOLLOW = 0x6B636E6F746573
 _NO_NOTE = "\0"
 _UNSIGNED_RESULT = re.compile(r": the result (\d+) does not fit in int64")
@@ -18,8 +20,12 @@ _UNSIGNED_RESULT = re.compile(r": the result (\d+) does not fit in int64")
 
 def second_try(function: Any, name: str, args: Sequence[object], error: Exception) -> Any:
     """Finish a call that raised `error`. The kernel runs at most once in all."""
+    refused = str(error).startswith(f"{name}: argument")  # By the binding, before the kernel ran.
+    has_bool = refused and any(map(is_numpy_bool, args))
+    if isinstance(error, TypeError) and not has_bool:
+        raise error
     pairs = [_stand_in(arg, f"{name}: argument {place}") for place, arg in enumerate(args, 1)]
-    if (notes := "".join(note for _, note in pairs)).strip(_NO_NOTE):
+    if (notes := "".join(note for _, note in pairs)).strip(_NO_NOTE) or has_bool:
         kept = ctypes.create_string_buffer(notes.encode())
         try:
             return function(
@@ -33,6 +39,8 @@ def second_try(function: Any, name: str, args: Sequence[object], error: Exceptio
 
 
 def _stand_in(arg: Any, where: str) -> tuple[object, str]:
+    if is_numpy_bool(arg):
+        return bool(arg), _NO_NOTE
     if isinstance(arg, Integral) and not -(2**63) <= (number := int(arg)) < 2**63:
         return (number - 2**64, "u") if 0 < number < 2**64 else (float(number), "h")
     if not hasattr(arg, "__dlpack__"):

@@ -99,9 +99,8 @@ class Planner:
             raise ToolchainError(f"the adapter {name!r} failed to load: {error!r}") from error
         if not offered:
             kinds = {target for target, _ in pairs}
-            raise SpecError(
-                f"unknown target {kind!r}{suggest(kind, kinds)} (such as {targets.EXAMPLES})"
-            )
+            hint = suggest("cuda" if kind == "gpu" else kind, kinds)
+            raise SpecError(f"unknown target {kind!r}{hint} (such as {targets.EXAMPLES})")
         if matching:
             raise SpecError(
                 f"target {kind!r} has no default backend; name one of: {', '.join(offered)}"

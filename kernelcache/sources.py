@@ -58,11 +58,17 @@ def read_units(spec: KernelSpec, kind: str, watch: Watch) -> list[Unit]:
                 raise SpecError(f"a Source's name must be a plain file name, not {item.name!r}")
             unit = Unit(item.name, _clean(item.text), item.folder)
         else:
-            if item.endswith(_FILE_SUFFIXES) and "\n" not in item and os.path.isfile(item):
+            if item.endswith(_FILE_SUFFIXES) and _names_a_file(item):
                 raise SpecError(f"a str is source text; for the file, pass Path({item!r})")
             unit = Unit(f"kernel{index or ''}{_INLINE_SUFFIX.get(kind, '')}", _clean(item))
         units.append(unit)
     return units
+
+
+def _names_a_file(text: str) -> bool:
+    if len(text.split()) == 1 and not text.endswith(".c"):  # `v.c` can be an adapter's expression.
+        return True
+    return "\n" not in text and os.path.isfile(text)
 
 
 def read_text(path: str | Path) -> str:

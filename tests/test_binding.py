@@ -243,3 +243,27 @@ def test_ctypes_functions_have_their_real_types(cache, name):
     ]:
         with pytest.raises(ctypes.ArgumentError, match=message):
             module.axpy(*args)
+
+
+@pytest.mark.parametrize("backend", ["tvm_ffi", "ctypes"])
+def test_a_numpy_bool_is_a_bool(cache, backend):
+    source = "int count(bool a, const float* x) { static int calls; return calls += a * x[0]; }"
+    count = cache.load(kc.KernelSpec(source, functions=["count"], backend=backend)).count
+    x = np.ones(1, np.float32)
+    assert (count(np.True_, x), count(np.False_, x)) == (1, 1)
+    x.flags.writeable = False
+    assert count(np.True_, x) == 2
+
+
+@pytest.mark.parametrize(
+    ("source", "advised"),
+    [
+        ("int g() { return 1; }", True),
+        ("int f(int a) { return a; } float f(float a) { return a; }", True),
+        ("int f() { return nothing; }", False),
+    ],
+)
+def test_a_name_that_cannot_be_bound_gets_advice(cache, source, advised):
+    with pytest.raises(kc.CompileError) as caught:
+        cache.build(kc.KernelSpec(source, functions=["f"]))
+    assert ("each name in functions" in str(caught.value)) == advised

@@ -18,6 +18,7 @@ def filled(cache, tmp_path):
 def test_ls_filters_and_sorts(filled, root):
     first, second = filled
     listed = cli_json("--dir", root, "ls", KERNELCACHE_DIR=None)
+    assert cli_json("ls", "--dir", root, KERNELCACHE_DIR=None) == listed
     assert [row["key"] for row in listed] == [second.key, first.key]
     expected = {"name": "first", "target": "cpu", "backend": "ctypes", "size": first.size}
     assert listed[1].items() >= {**expected, "library_path": str(first.library_path)}.items()

@@ -86,6 +86,8 @@ def test_a_spec_is_an_immutable_value():
         ({"defines": {"A": "1\n#error"}}, "one line"),
         ({"flags": ["-o", "x"]}, "remove -o"),
         ({"flags": {"-O2"}}, "order of flags counts"),
+        ({"source": "absent.cpp"}, r"pass Path\('absent.cpp'\)"),
+        ({"target": "gpu"}, "did you mean 'cuda'"),
         ({"source": Path("absent.cpp")}, "cannot read source .*absent.cpp"),
         ({"source": []}, "empty list"),
         ({"source": b"x"}, "not bytes"),

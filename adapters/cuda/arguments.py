@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from kernelcache.adapters import dlpack
-from kernelcache.adapters.codes import SCALAR, Code
+from kernelcache.adapters.codes import SCALAR, Code, is_numpy_bool
 
 _LEGACY_STREAM = 1  # How DLPack spells stream 0.
 _FLOAT_FORMATS = {16: "e", 32: "f", 64: "d"}
@@ -63,6 +63,7 @@ def _is_torch(value: object) -> bool:
 def by_value(code: Code, value: Any, where: str) -> bytes:
     if code.kind != SCALAR:
         return _structure(code.bits // 8, value, where)
+    value = bool(value) if is_numpy_bool(value) else value
     is_number = isinstance(value, Real) if code.is_float else hasattr(value, "__index__")
     if not is_number or hasattr(value, "__dlpack__"):
         raise TypeError(

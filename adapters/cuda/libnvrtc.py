@@ -14,6 +14,7 @@ from typing import Any
 
 from kernelcache.adapters.cuda.toolkit import pip_folders
 from kernelcache.adapters.native.toolchain import search, set_variables
+from kernelcache.adapters.symbols import binding_advice
 from kernelcache.errors import CompileError, ToolchainError
 from kernelcache.plan import Context
 
@@ -137,7 +138,8 @@ def _compile(
         if not image:
             library.nvrtcGetErrorString.restype = ctypes.c_char_p
             why = library.nvrtcGetErrorString(status).decode() if status else "no output"
-            return CompileError(f"compiling failed: NVRTC reports {why}", ["nvrtc", *options], log)
+            message = f"compiling failed: NVRTC reports {why}{binding_advice(log)}"
+            return CompileError(message, ["nvrtc", *options], log)
         return Compiled(image, {each: lowered(each) for each in expressions}, log, options)
     finally:
         library.nvrtcDestroyProgram(ctypes.byref(program))

@@ -16,6 +16,7 @@ from kernelcache.adapters.headers import SearchPath, Text, trace_headers
 from kernelcache.adapters.native.binding import shielded
 from kernelcache.adapters.native.flags import Flags
 from kernelcache.adapters.native.translation import line_directive
+from kernelcache.adapters.symbols import BINDING_FILE
 from kernelcache.adapters.tracing import Place, Tracer
 from kernelcache.errors import CompileError, SpecError
 from kernelcache.plan import Built, Library, Request
@@ -72,7 +73,7 @@ def build(
         *(m for unit in request.units for m in directives.defined_macros(unit.text)),
     ]
     glue = shielded("parameters.h", macros)
-    text = "".join(map(_text_of, request.units)) + line_directive("<kernelcache binding>") + glue
+    text = "".join(map(_text_of, request.units)) + line_directive(BINDING_FILE) + glue
     described = {name: _description(name) for name in sorted(set(spec.functions))}
     expressions = [*described, *described.values()]
     plain = alone and not any(_CONDITIONAL.search(scan.text) for scan in scans)

@@ -13,6 +13,7 @@ from kernelcache.adapters.headers import Text
 from kernelcache.adapters.native.backend import Glue
 from kernelcache.adapters.native.flags import link_name
 from kernelcache.adapters.native.workspace import TEXT_FOLDER, Workspace
+from kernelcache.adapters.symbols import BINDING_FILE
 from kernelcache.sources import Unit
 
 _OPENING = r"(?:\s+|//[^\n\\]*(?=\n)|/\*(?:[^*]|\*(?!/))*\*/|#[ \t]*include[ \t]*(?:%s))*+"
@@ -59,7 +60,7 @@ class Translation:
             copy = directives.point_at_folder(body, unit.folder, link_name(self.root))
         else:
             copy = body
-        tail = f"\n\n{line_directive('<kernelcache binding>')}{self.glue.after}"
+        tail = f"\n\n{line_directive(BINDING_FILE)}{self.glue.after}"
         space.write(name, f"{head}{line_directive(shown)}{copy}{tail}")
         folder = (self.root, "") if self.root else None
         return [Text(unit.name, body, folder), Text("the binding", head + self.glue.after)]

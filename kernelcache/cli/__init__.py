@@ -12,6 +12,17 @@ def main() -> None:
 
     logging.basicConfig(format="kernelcache: %(message)s")
     try:
-        app(prog_name="kernelcache")
+        app(_with_dir_first(sys.argv[1:]), prog_name="kernelcache")
     except KernelCacheError as error:
         sys.exit(f"kernelcache: error: {printable(str(error), lines=True)}")
+
+
+def _with_dir_first(words: list[str]) -> list[str]:
+    """`ls --dir ROOT` means `--dir ROOT ls`. What follows `run` is another program's."""
+    for index, word in enumerate(words):
+        if word in ("run", "--"):
+            break
+        end = index + (2 if word == "--dir" else 1)
+        if word.partition("=")[0] == "--dir" and end <= len(words):
+            return [*words[index:end], *words[:index], *words[end:]]
+    return words
