@@ -4,6 +4,7 @@ import atexit
 import fcntl
 import functools
 import os
+import re
 import struct
 import sys
 import threading
@@ -21,6 +22,11 @@ from kernelcache.integrations.snapshots import Snapshot
 
 _VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _LEFT_OUT = ("locks", "precompiled_headers", "__pycache__", "tmp.")
+# A folder that the user chose may hold other things, and a restore would undo edits to them.
+_OWN_FOLDER = re.compile(r"fxgraph|aotautograd|dynamo|triton|cache|\w\w")
+_OWN_FILE = re.compile(
+    r"(fxgraph|aotautograd)/|dynamo/code_state_|(dynamo|triton/\w+|cache|\w\w)/[0-9A-Za-z]{50}"
+)
 
 
 def attach(compile_fx: ModuleType) -> None:
@@ -90,20 +96,21 @@ class _Inductor:
         named = self._config.cpp.cxx
         compiler = next(filter(None, named if isinstance(named, list | tuple) else [named]), None)
         snapshot = Snapshot("inductor", key, "torch.compile", identify_compiler(compiler))
-        folder = self._choose_folder(snapshot)
-        if folder is not None:
-            self._restored = snapshot.restore(folder)
-            _at_exit(functools.partial(snapshot.save, folder, _whole_files))
-        return snapshot
-
-    def _choose_folder(self, snapshot: Snapshot) -> Path | None:
-        """The user's choice, or else one of ours: the default holds every other program's files."""
         current = os.path.abspath(self._folders.cache_dir())
         default = os.path.abspath(self._folders.default_cache_dir())
         prefix = f"{default}-kernelcache-"
-        if current != default and not current.startswith(prefix):
-            return Path(current)
-        folder = Path(prefix + snapshot.identity[:16])
+        chosen = current != default and not current.startswith(prefix)
+        folder = (
+            Path(current) if chosen else self._use_folder(Path(prefix + snapshot.identity[:16]))
+        )
+        if folder is not None:
+            self._restored = snapshot.restore(folder)
+            listed = functools.partial(_whole_files, shared=chosen)
+            _at_exit(functools.partial(snapshot.save, folder, listed))
+        return snapshot
+
+    def _use_folder(self, folder: Path) -> Path | None:
+        """Move Inductor to a folder of ours: its default holds every other program's files."""
         folder.mkdir(mode=0o700, exist_ok=True)
         if folder.lstat().st_uid != os.geteuid():
             default_cache()._provider.warnings.once(
@@ -130,11 +137,15 @@ def _at_exit(function: Callable[[], None]) -> None:
         atexit.register(call)
 
 
-def _whole_files(folder: Path) -> list[str]:
+def _whole_files(folder: Path, *, shared: bool = False) -> list[str]:
     paths = []
     for parent, children, names in os.walk(folder):
+        if shared and parent == str(folder):
+            children[:] = filter(_OWN_FOLDER.fullmatch, children)
         children[:] = [name for name in children if not name.startswith(_LEFT_OUT)]
         paths += [Path(parent, name) for name in names if not name.endswith((".tmp", ".lock"))]
+    if shared:
+        paths = [path for path in paths if _OWN_FILE.match(str(path.relative_to(folder)))]
     return [
         str(path.relative_to(folder))
         for path in paths

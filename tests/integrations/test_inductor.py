@@ -77,9 +77,22 @@ def test_a_truncated_snapshot_is_rebuilt(warm, script, tmp_path):
 def test_on_miss_notices_a_graph_that_the_snapshot_lacks(warm, script, tmp_path):
     site = warm.copy_to(tmp_path / "site")
     variables = {"TMPDIR": warm.temporary, "TORCHINDUCTOR_CACHE_DIR": tmp_path / "chosen"}
+    write(tmp_path / "chosen/notes.txt", "the user's")
     result = site.run(script, 3, KERNELCACHE_ON_MISS="error", **variables)
     assert "the snapshot lacks this graph" in result["error"]
     assert len(list((tmp_path / "chosen").rglob("*.main.so"))) == 2
+    (entry,) = site.entries()
+    chosen = set(_whole_files(tmp_path / "chosen"))
+    assert chosen - set(zipfile.ZipFile(entry.library_path).namelist()) == {"notes.txt"}
+
+
+def test_only_inductors_files_are_taken_from_a_folder_that_the_user_chose(tmp_path):
+    key, sha = "k2" * 26, "01" * 32
+    own = [f"k2/c{key}.py", f"k2/{sha}.best_config", f"cache/{sha}", f"triton/0/{key}/k.cubin"]
+    others = ["serve.py", "ui/app.py", f"hf/blobs/{sha}", "triton/python/setup.py", f"data/{sha}"]
+    for name in own + others:
+        write(tmp_path / "chosen" / name, "")
+    assert sorted(_whole_files(tmp_path / "chosen", shared=True)) == sorted(own)
 
 
 def snapshot():
