@@ -12,8 +12,10 @@ from kernelcache.compat import building
 from kernelcache.compat.building import NotCached, as_list, drop_in, shell_words
 from kernelcache.default import default_cache
 from kernelcache.errors import LoadError
+from kernelcache.forking import KeyedLocks
 from kernelcache.sources import read_text
 from kernelcache.spec import KernelSpec, Source
+from kernelcache.stamps import hash_file
 
 __all__ = ["load", "load_inline"]
 
@@ -22,6 +24,10 @@ _Words = Sequence[str] | None
 
 _CUDA_HEADERS = ("torch/types.h", "cuda.h", "cuda_runtime.h")
 _SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh")
+
+# torch ends a process that loads one TORCH_LIBRARY from two files, so each content gets one.
+_operator_files: dict[str, str] = {}
+_loading = KeyedLocks()
 
 
 @drop_in("torch.utils.cpp_extension")
@@ -85,6 +91,8 @@ def load(
 
 
 def _load(spec: KernelSpec, folder: str | None, is_python_module: bool) -> Any:
+    if folder and not is_python_module:
+        return _load_operators(spec, folder)
     name = spec.defines[NAME]
     try:
         try:
@@ -99,15 +107,31 @@ def _load(spec: KernelSpec, folder: str | None, is_python_module: bool) -> Any:
     except LoadError as error:
         raise (ImportError if is_python_module else OSError)(str(error)) from error
     assert path is not None
-    copy = folder and building.copy_out(spec, path, Path(folder, f"{name}.so"))
     if not is_python_module:
-        return copy or str(path)
+        return str(path)
+    if folder:
+        building.copy_out(spec, path, Path(folder, f"{name}.so"))
     if native is import_module("torch").ops:
         raise ImportError(
             f"the extension {name} defines no Python module (PyInit_{name}); "
             "name its functions, or pass is_python_module=False"
         )
     return native
+
+
+def _load_operators(spec: KernelSpec, folder: str) -> str:
+    """Loads the copy that it returns, since callers pass that to `torch.ops.load_library`."""
+    name, library = spec.defines[NAME], building.library_path(spec)
+    content = hash_file(str(library))
+    with _loading.hold(name):
+        copy = building.copy_out(spec, library, Path(folder, f"{name}.so"))
+        if content not in _operator_files:
+            # The loader answers a path that it has seen with the code that it found there then.
+            real = os.path.realpath(copy)
+            file = str(library) if real in _operator_files.values() else real
+            import_module("torch").ops.load_library(file)
+            _operator_files[content] = file
+    return copy
 
 
 def _module(functions: object, translate_errors: bool) -> list[str]:

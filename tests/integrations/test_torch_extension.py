@@ -138,6 +138,23 @@ def test_files_follow_their_headers_and_c_is_cxx(tmp_path):
     assert os.listdir(tmp_path / "out") == ["m.so"]
 
 
+def test_the_path_of_operators_can_be_loaded_again(tmp_path):
+    code = f"""
+        import torch
+        from kernelcache.compat.torch import load_inline
+        folder = sys.argv[1]
+        for space in "aabb":
+            path = load_inline(
+                "ops", {OPERATOR!r}, extra_cflags=["-DNAMESPACE=" + space], build_directory=folder,
+                is_python_module=False, no_implicit_headers=True,
+            )
+            torch.ops.load_library(path)
+            print(getattr(torch.ops, space).twice(2), path == folder + "/ops.so")
+    """
+    printed = run_python(code, tmp_path / "out").stdout
+    assert printed.splitlines() == ["4 True"] * 4
+
+
 def test_failures_have_the_originals_types(tmp_path):
     with pytest.raises(RuntimeError, match=r"main\.cpp:2"):
         ours.load_inline("m", "\nnot C++", no_implicit_headers=True)
