@@ -57,7 +57,8 @@ def _function(name: str) -> Callable[[Any], Any]:
             import torch
     except ImportError as error:
         raise ToolchainError(
-            f"this Metal backend needs torch ({error}); {INSTALL}, or use backend='tvm_ffi'"
+            f"this Metal backend needs torch ({error}); on a Mac, {INSTALL}, "
+            "or use backend='tvm_ffi'"
         ) from error
     function: Callable[[Any], Any] | None = getattr(torch.mps, name, None)
     if function is None:

@@ -27,7 +27,9 @@ def find_xcrun(context: Context) -> Tool:
     """Starts no process while an earlier answer holds. Raises ToolchainError."""
     found = toolchain.search("xcrun", context.environ)
     if not found:
-        raise ToolchainError(f"xcrun, which builds a metallib, was not found on PATH; {ADVICE}")
+        raise ToolchainError(
+            f"xcrun, which builds a metallib, was not found on PATH; on a Mac, {ADVICE}"
+        )
     command = [found[0], *_SDK]
     tool = toolchain.remembered(command, context, lambda: _probe(command, context))
     context.stamps.save()

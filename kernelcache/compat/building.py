@@ -50,7 +50,8 @@ def drop_in(module: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
                 if isinstance(error, NotCached) and cache.settings.on_miss == "build":
                     log.info("%s", message)
                 else:
-                    cache._provider.warnings.once(message, message)
+                    # By reason, since an original `load` goes on to call the replaced `build`.
+                    cache._provider.warnings.once(f"{module}: {error}", message)
             from kernelcache.integrations.seams import original
 
             result: T = original(getattr(import_module(module), function.__name__))(*args, **kwargs)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from kernelcache.errors import SpecError
 from kernelcache.integrations.watching import FRAMEWORKS, SKIP_VARIABLE, watch
-from kernelcache.settings import suggest
+from kernelcache.settings import suggest, variable
 
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
@@ -18,6 +18,8 @@ def install(*, skip: Iterable[str] = ()) -> None:
     `torch_extension` or `inductor`.
     """
     os.environ.update(child_variables(os.environ, [skip] if isinstance(skip, str) else skip))
+    if root := os.environ.get(variable("root")):  # A subprocess may start in another folder.
+        os.environ[variable("root")] = os.path.abspath(os.path.expanduser(root))
     if _STARTUP not in sys.path:  # Inductor makes its workers' PYTHONPATH from sys.path.
         sys.path.insert(1, _STARTUP)
     watch(os.environ[SKIP_VARIABLE].split(","))

@@ -26,8 +26,11 @@ _retrying: ContextVar[bool] = ContextVar("kernelcache_triton_retry", default=Fal
 def attach(triton: ModuleType) -> None:
     require_version("Triton", require(triton, "__version__"), "3.6", "3.9")
     knobs, cache = require(triton, "knobs"), import_module("triton.runtime.cache")
-    if chosen := require(require(knobs, "cache"), "manager_class"):
-        raise Unsupported(f"TRITON_CACHE_MANAGER already names {chosen.__name__}", "unset it")
+    # The variable first: reading the knob imports its module, which may be importing Triton now.
+    chosen = os.environ.get("TRITON_CACHE_MANAGER")
+    if chosen := chosen or require(require(knobs, "cache"), "manager_class"):
+        name = getattr(chosen, "__name__", chosen)
+        raise Unsupported(f"TRITON_CACHE_MANAGER already names {name}", "unset it")
     for knob in _DEBUGGING:
         require(require(knobs, "compilation"), knob)
     own = require(cache, "FileCacheManager", "key override dump")

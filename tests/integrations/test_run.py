@@ -50,6 +50,19 @@ def test_dir_reaches_a_program_that_changes_folder(tmp_path):
     assert done.stdout.strip() == str(tmp_path.resolve() / "here")
 
 
+def test_install_gives_a_subprocess_in_another_folder_the_same_store(tmp_path):
+    inner = "import kernelcache as kc; print(kc.default_cache().settings.root)"
+    code = f"""
+        import os, subprocess
+        from kernelcache.integrations import install
+        os.chdir({str(tmp_path)!r})
+        install()
+        subprocess.run([sys.executable, "-c", {inner!r}], cwd="/")
+    """
+    done = run_python(code, KERNELCACHE_DIR="here")
+    assert done.stdout.strip() == str(tmp_path.resolve() / "here")
+
+
 def test_wrong_calls_say_what_to_do(tmp_path):
     assert "put `python` before" in cli("run", "--", "absent.py", status=127).stderr
     assert "Permission denied" in cli("run", "--", write(tmp_path / "a", ""), status=126).stderr

@@ -169,3 +169,15 @@ def test_another_manager_and_overridden_kernels_stay_out(tmp_path, variables, wa
     assert site.log.count("kernelcache leaves") == warnings
     assert site.entries() == []
     assert list(site.home.rglob("double.cubin"))
+
+
+def test_a_manager_whose_module_is_the_first_to_import_triton(tmp_path):
+    code = """
+    sys.modules["torch"] = None
+    from triton.runtime.cache import FileCacheManager
+    class Mine(FileCacheManager): pass
+    """
+    program(tmp_path, code, "mine.py")
+    site = Site(tmp_path / "site", TRITON_CACHE_MANAGER="mine:Mine")
+    assert site.run(program(tmp_path, "import mine; report()")) == {}
+    assert "TRITON_CACHE_MANAGER already names mine:Mine" in site.log

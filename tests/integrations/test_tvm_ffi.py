@@ -185,6 +185,19 @@ def test_a_failed_build_is_a_runtime_error_as_well(tmp_path):
     assert isinstance(caught.value, kc.CompileError)
 
 
+def test_a_call_that_goes_to_the_original_warns_once(tmp_path):
+    need_program("ninja")
+    code = f"""
+    sys.modules["torch"] = None
+    from tvm_ffi.cpp import load
+    source = {str(write(tmp_path / "k.c", LIGHT % "N"))!r}
+    report(value=load("k", sources=source, extra_cflags=["-DN=`echo 6`"]).value())
+    """
+    site = Site(tmp_path / "site", KERNELCACHE_ON_MISS="warn")
+    assert site.run(program(tmp_path, code)) == {"value": 6}
+    assert site.log.count("kernelcache leaves this call") == 1
+
+
 def test_cuda_takes_its_architectures_from_the_variable(tmp_path, monkeypatch):
     need_program("nvcc")
     monkeypatch.setenv("TVM_FFI_CUDA_ARCH_LIST", "9.0a")

@@ -110,5 +110,5 @@ def test_torch_without_mps(monkeypatch):
 
 def test_no_torch(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(kc.ToolchainError, match="pip install torch"):
+    with pytest.raises(kc.ToolchainError, match="on a Mac, pip install torch"):
         kc.load(FILL, target="metal")
