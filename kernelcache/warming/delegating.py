@@ -52,6 +52,7 @@ class Delegate:
         local = isinstance(self._executor, ProcessPoolExecutor)
         root = str(cache.settings.root) if local else None
         task = self._packer.pack(spec, plan, hooked=planner._hook is not None, root=root)
+        self._check_connection()
         result = self._wait(self._executor.submit(build_task, task))
         if result.error is not None:
             raise KernelCacheError(result.error)
@@ -74,6 +75,7 @@ class Delegate:
             if self._stopped.is_set():
                 future.cancel()
                 raise KernelCacheError("interrupted")
+            self._check_connection()
         if future.cancelled():
             raise KernelCacheError("the executor cancelled the build; is its scheduler still up?")
         if error := future.exception():
@@ -82,6 +84,12 @@ class Delegate:
                 "memory for the compiler"
             ) from error
         return future.result()
+
+    def _check_connection(self) -> None:
+        """Dask never settles a future whose result was on its way when the scheduler died."""
+        client = getattr(self._executor, "_client", None)
+        if getattr(client, "status", None) in ("connecting", "closing", "closed"):
+            raise KernelCacheError("the connection to the scheduler is lost; is it still up?")
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -126,6 +127,27 @@ def test_a_lost_task_fails_its_kernel(end, message):
             return future
 
     assert message in kc.warm(kernel("int f();"), executor=Losing()).failed[0].detail
+
+
+@pytest.mark.slow
+def test_a_result_lost_with_its_scheduler_is_not_awaited():
+    need_package("distributed")
+    with (
+        servers.another_users_folder() as home,
+        ExitStack() as running,
+        delegating.dask_executor(
+            running.enter_context(servers.dask_cluster(home, workers=0)).address
+        ) as executor,
+    ):
+
+        def strand(function, task):
+            running.close()
+            return Future()
+
+        executor.submit = strand
+        specs = [kernel(f"int f() {{ return {n}; }}") for n in range(2)]
+        report = kc.warm(specs, executor=executor, jobs=1)
+    assert ["scheduler is lost" in failed.detail for failed in report.failed] == [True, True]
 
 
 def test_a_process_pool_builds_into_the_clients_cache(root, tmp_path):
