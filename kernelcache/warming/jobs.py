@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from kernelcache import target as targets
+from kernelcache.adapters import BUILT_IN
 from kernelcache.errors import KernelCacheError, SpecError
 from kernelcache.manager import KernelCache
 from kernelcache.plan import MemoryPlan, Plan
@@ -65,7 +66,13 @@ def retargeted(jobs: Iterable[Job], wanted: Sequence[str]) -> list[Job]:
         for spec in [job.spec.replace(target=t) for t in by_kind.get(kind, ())] or [job.spec]:
             found.setdefault(spec, replace(job, spec=spec))
     for kind in sorted(unused):
-        log.warning("target %s changes nothing: no kernel is for %s", by_kind[kind][0], kind)
+        text = by_kind[kind][0]
+        # Going on after a typo would build for the old GPU, and report success.
+        if all(kind != known for known, _ in BUILT_IN):
+            raise SpecError(
+                f"no kernel is for the target {text!r}; write it like {targets.EXAMPLES}"
+            )
+        log.warning("target %s changes nothing: no kernel is for %s", text, kind)
     return list(found.values())
 
 

@@ -134,3 +134,10 @@ def test_targets_replace_those_of_their_kind_only(caplog):
     jobs = read_jobs(specs, ["cuda:sm_80", "cuda:sm_90", "metal"])
     assert [job.spec.target for job in jobs] == [*["cuda:sm_80", "cuda:sm_90"] * 2, None]
     assert "no kernel is for metal" in caplog.text
+
+
+def test_a_misspelt_target_is_not_passed_over():
+    with pytest.raises(kc.SpecError, match=r"'cdua:sm_90'.*cuda:sm_90a"):
+        read_jobs(kc.KernelSpec("b", target="cuda:sm_80"), ["cdua:sm_90"])
+    (job,) = read_jobs(kc.KernelSpec("b", target="rocm:gfx90a"), ["rocm:gfx942"])
+    assert job.spec.target == "rocm:gfx942"
