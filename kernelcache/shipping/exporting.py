@@ -17,6 +17,7 @@ from kernelcache.store.records import Record
 from kernelcache.warming.jobs import Job, support_plans
 
 _MOST_LISTED = 20
+_GZIP_START = b"\x1f\x8b"
 
 
 class Chosen(NamedTuple):
@@ -77,11 +78,10 @@ def export_bundle(
 ) -> str | None:
     """`path` is replaced whole or not at all. Returns the public key that it was signed with."""
     key = keys.signing_key(cache.settings)
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise StoreError(f"{path} exists and is not a regular file; name a file for the bundle")
     final = Path(os.path.realpath(path))
     partial = final.with_name(f".{os.urandom(8).hex()}.partial")
     try:
+        _check_replaceable(path)
         final.parent.mkdir(parents=True, exist_ok=True)
         with open(partial, "xb") as output:
             bundle.write(output, chosen, key, progress)
@@ -93,3 +93,19 @@ def export_bundle(
     finally:
         files.discard(str(partial))
     return key.public if key else None
+
+
+def _check_replaceable(path: Path) -> None:
+    """`export kernels.toml` is an easy slip after `warm kernels.toml`."""
+    if str(path) == "-":
+        raise StoreError("a bundle cannot go to standard output; name a file for it")
+    if not os.path.exists(path):
+        return
+    if not os.path.isfile(path):
+        raise StoreError(f"{path} exists and is not a regular file; name a file for the bundle")
+    with open(path, "rb") as file:
+        if not _GZIP_START.startswith(file.read(len(_GZIP_START))):
+            raise StoreError(
+                f"{path} exists and is not a bundle; name another file to write, "
+                "and give a manifest with --manifest"
+            )

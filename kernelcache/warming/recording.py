@@ -8,6 +8,8 @@ roots     the folder that each `kc.argN` in the flags stands for
 the rest  KernelSpec's fields, where they are not the default; the target as it was resolved
 """
 
+import codecs
+import errno
 import fcntl
 import json
 import os
@@ -63,6 +65,9 @@ class Recorder:
             with suppress(OSError):
                 fcntl.flock(file, fcntl.LOCK_EX)
             try:
+                start = os.pread(file.fileno(), 64, 0)
+                if start.strip() and not begins_like_recording(start):
+                    raise OSError(errno.EEXIST, "it holds something other than a recording")
                 torn = self._catch_up(file.fileno())
                 if sha256(line).digest() not in self._lines:
                     unwritten = b"\n" * torn + line
@@ -87,6 +92,10 @@ class Recorder:
                     offset += len(last) if last.endswith(b"\n") else 0
         self._read_so_far = (status.st_ino, offset)
         return not last.endswith(b"\n")
+
+
+def begins_like_recording(start: bytes) -> bool:
+    return start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
 
 
 def describe(spec: KernelSpec, target: str | None, folder: Path) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from kernelcache.errors import SpecError
 from kernelcache.spec import KernelSpec, Source
 from kernelcache.warming.jobs import Job
 from kernelcache.warming.paths import moved
-from kernelcache.warming.recording import FORMAT
+from kernelcache.warming.recording import FORMAT, begins_like_recording
 
 log = logging.getLogger("kernelcache")
 
@@ -51,10 +51,10 @@ class _Line(BaseModel):
 def is_recording(path: Path) -> bool:
     try:
         with open(path, "rb") as file:
-            start = file.read(64).removeprefix(codecs.BOM_UTF8).lstrip()
+            start = file.read(64)
     except OSError as error:
         raise SpecError(f"cannot read {path}: {error.strerror}") from None
-    return path.suffix.lower() == ".jsonl" or start.startswith(b"{")
+    return path.suffix.lower() == ".jsonl" or begins_like_recording(start)
 
 
 def read_recording(path: Path) -> list[Job]:

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 import pytest
 
@@ -215,6 +216,17 @@ def test_a_failed_export_leaves_the_old_bundle(source, bundle):
     with pytest.raises(kc.StoreError, match=r"is damaged.*verify --repair"):
         export(source, bundle)
     assert (bundle.read_bytes(), set(os.listdir(bundle.parent))) == (before, listing)
+
+
+def test_export_replaces_only_a_bundle_or_an_empty_file(source, bundle, tmp_path):
+    manifest = write(tmp_path / "kernels.toml", "[[kernel]]")
+    with pytest.raises(kc.StoreError, match=r"is not a bundle.*--manifest"):
+        export(source, manifest)
+    assert manifest.read_text() == "[[kernel]]"
+    with pytest.raises(kc.StoreError, match="standard output"):
+        export(source, Path("-"))
+    empty = write(tmp_path / "empty", "")
+    assert export(source, empty).read_bytes() == export(source, bundle).read_bytes()
 
 
 def test_wrong_files_are_named(source, cache, tmp_path):

@@ -145,3 +145,9 @@ def test_a_recording_that_cannot_be_written_costs_one_warning(root, tmp_path, ca
     cache = open_cache(root, record=tmp_path)
     assert [cache.load(echo(text)).text for text in "ab"] == ["a 1", "b 1"]
     assert caplog.text.count("KERNELCACHE_RECORD") == 1
+
+
+def test_a_manifest_is_never_recorded_into(root, tmp_path, caplog):
+    manifest = write(tmp_path / "kernels.toml", text := '[[kernel]]\nsource = "a.c"\n')
+    assert open_cache(root, record=manifest).load(echo("a")).text == "a 1"
+    assert manifest.read_text() == text and "other than a recording" in caplog.text
