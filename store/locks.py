@@ -20,7 +20,8 @@ log = logging.getLogger("kernelcache")
 
 LOCK_NAME = re.compile(r"[0-9a-f]{64}\.(lock|owner)")
 
-# A small kernel builds in 150 ms, so filelock's default of 50 ms would be felt.
+# A small kernel builds in 150 ms. Only longer builds are waited for through filelock, which looks
+# every 50 ms, since each of its looks costs a hundred of ours.
 _POLL_SECONDS = 0.01
 # Long enough that ordinary builds pass in silence. Each later notice waits twice as long.
 _FIRST_WARNING_SECONDS = 5.0
@@ -91,7 +92,7 @@ def _acquire(base: str, what: str) -> "tuple[BaseFileLock | None, bool]":
     started, patience = time.monotonic(), 0.0
     while True:
         try:
-            lock.acquire(timeout=patience, poll_interval=_POLL_SECONDS)
+            lock.acquire(timeout=patience)
         except filelock.Timeout:
             log.log(
                 logging.WARNING if patience else logging.INFO,
