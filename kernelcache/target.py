@@ -27,7 +27,9 @@ class Target:
 @lru_cache
 def parse(text: str) -> Target:
     """Read a target. The kind is not checked here, since adapters can add kinds."""
-    kind, _, rest = text.strip().lower().partition(":")
+    clean = text.strip().lower()
+    bare = _CUDA_ARCH.fullmatch(clean.partition(",")[0])
+    kind, _, rest = (f"cuda:{clean}" if bare else clean).partition(":")
     kind = "metal" if kind == "mps" else kind
     if not rest:
         return Target(kind)

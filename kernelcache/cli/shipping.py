@@ -97,9 +97,14 @@ def import_(
         ("KEY", "NAME", "TARGET", "BACKEND", "ACTION", "FITS", "NOTE"),
         ((r.key[:12], r.name, r.target, r.backend, r.action, fits[r.fits], r.note) for r in rows),
     )
+    unknown = sum(row.fits is None for row in rows)
+    verdicts = [
+        f"{fitting:,} of {len(rows) - unknown:,} fit this machine" * (unknown < len(rows)),
+        f"{unknown:,} cannot be judged before use" * bool(unknown),
+    ]
     output.say(
         f"{actions['added']:,} added, {actions['present']:,} already present, "
-        f"{actions['skipped']:,} skipped; {fitting:,} of {len(rows):,} fit this machine"
+        + "; ".join(filter(None, [f"{actions['skipped']:,} skipped", *verdicts]))
     )
 
 

@@ -41,6 +41,7 @@ def test_each_architecture_is_its_own_entry(cache):
     assert b".target sm_90" in entries[4].library_path.read_bytes()
     both = cache.build(spec(target=["cuda:sm_90", "cuda:sm_80"]))
     assert both.key == cache.build(spec(target="cuda:sm_80,sm_90")).key
+    assert both.key == cache.build(spec(target=["SM_90", "sm_80"])).key
     assert cache.stats.builds == 6
 
 

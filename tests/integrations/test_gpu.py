@@ -98,7 +98,7 @@ def gpu():
 def from_a_bundle(folder, code, **variables):
     """Run on one machine, then on another that may not build. Returns that one and its result."""
     script, bundle = program(folder, code), folder / "kernels.bundle"
-    first = Site(folder / "first")
+    first = Site(folder / "first", **variables)
     cold = first.run(script)
     assert cold["right"], cold
     first.cli("export", bundle)
@@ -118,8 +118,10 @@ def test_triton(tmp_path):
     assert not (site.home / ".triton").exists()
 
 
-def test_torch_compile(tmp_path):
-    site, result = from_a_bundle(tmp_path, INDUCTOR, KERNELCACHE_TRUST_PICKLES="1")
+@pytest.mark.parametrize("chosen", [False, True])
+def test_torch_compile(tmp_path, chosen):
+    folder = {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "first/inductor"} if chosen else {}
+    site, result = from_a_bundle(tmp_path, INDUCTOR, KERNELCACHE_TRUST_PICKLES="1", **folder)
     assert {entry.backend for entry in site.entries()} == {"inductor", "triton"}
     counters = Counter(result["counters"])
     assert counters["fxgraph_cache_hit"] > counters["fxgraph_cache_miss"] == 0, counters
