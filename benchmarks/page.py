@@ -44,7 +44,8 @@ def main() -> None:
         rows = [Row(**row) for row in suite["rows"]]
         compared += [row for row in rows if any(peer in row.peer for peer in _PEERS)]
         table = "\n".join([f"Measured on {suite['hardware']}.\n", HEADING, *map(line, rows)])
-        page = re.sub(rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", table + "\n", page)
+        start = f"<!-- {name} -->\n"
+        page = re.sub(rf"(?s){start}.*?(?=<!-- end -->)", f"{start}{table}\n", page)
     (DOCS / "benchmarks.md").write_text(page)
     (DOCS / "benchmarks.svg").write_text(chart(compared))
 
