@@ -36,5 +36,8 @@ def line(row: Row) -> str:
     aim = (
         "" if row.goal is None else f"{times(row.goal)}: {'met' if ratio >= row.goal else 'missed'}"
     )
+    shown = times(ratio)
+    if aim == f"{shown}: missed":  # Rounding would make it look met.
+        shown = f"just under {shown}"
     cells = (row.work, figure(row.ours, row.unit), row.peer, figure(row.theirs, row.unit))
-    return f"| {' | '.join(cells)} | {times(ratio)} | {aim} |"
+    return f"| {' | '.join(cells)} | {shown} | {aim} |"

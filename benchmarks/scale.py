@@ -165,8 +165,9 @@ def run(folder: Path) -> Iterator[Row]:
     yield Row("`ls`, a small store", took["ls"], "an empty typer program (floor)", took["typer"])
 
     for kind, source in (("plain", PLAIN), ("TensorView", VIEW_INCLUDES + VIEW)):
-        one, many = (
-            median(race(source, count, folder / f"{kind}{count}.{n}") for n in range(3))
-            for count in (1, PROCESSES)
-        )
+        turns = [
+            [race(source, count, folder / f"{kind}{count}.{n}") for count in (1, PROCESSES)]
+            for n in range(5)
+        ]
+        one, many = map(median, zip(*turns, strict=True))
         yield Row(f"{PROCESSES} processes, one cold {kind} kernel", many, "one build", one, 1 / 1.3)
