@@ -176,7 +176,7 @@ class Provider:
             self.report_miss(wanted, found, on_miss)
         name = entry_key(wanted.request, wanted.toolchain, wanted.abi, {})
         lockable = not self.trust.objection(self.store)
-        if lockable and give_way(self.store, name):
+        if lockable and give_way(self.store, name, wanted.label.name):
             found = self.look_up(wanted)
         looked_unlocked = False
         while isinstance(found, Miss):

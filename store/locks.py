@@ -1,5 +1,6 @@
 """Build locks. They only save duplicate work, so a lock that cannot be had is done without."""
 
+import fcntl
 import logging
 import os
 import re
@@ -20,32 +21,47 @@ log = logging.getLogger("kernelcache")
 
 LOCK_NAME = re.compile(r"[0-9a-f]{64}\.(lock|owner)")
 
-# A small kernel builds in 150 ms. Only longer builds are waited for through filelock, which looks
-# every 50 ms, since each of its looks costs a hundred of ours.
-_POLL_SECONDS = 0.01
+# A small kernel builds in 150 ms. Later looks come at filelock's own pace.
+_FIRST_POLL_SECONDS, _POLL_SECONDS = 0.01, 0.05
+# Time for the first comer to take the lock, or to finish. A killed one costs this much, once.
+_GRACE_SECONDS = 0.4
 # Long enough that ordinary builds pass in silence. Each later notice waits twice as long.
 _FIRST_WARNING_SECONDS = 5.0
-# Covers a small kernel's build. It is also what a killed builder's owner file costs, once.
-_GIVE_WAY_SECONDS = 0.4
 
 
-def give_way(store: Store, name: str) -> bool:
+def give_way(store: Store, name: str, what: str) -> bool:
     """Call before `build_lock`. If another came first, allow it a short build and return True.
 
-    Importing filelock takes a tenth of such a build, and a crowd that imports it starves the
-    compiler. This excludes nobody.
+    A crowd that imports filelock and polls through it starves the compiler. This excludes nobody.
     """
-    owner = f"{store.locks}/{name}.owner"
+    base = f"{store.locks}/{name}"
     try:
         store.prepare()
-        os.close(os.open(owner, os.O_WRONLY | os.O_CREAT | os.O_EXCL, files.FILE_MODE))
+        os.close(os.open(f"{base}.owner", os.O_WRONLY | os.O_CREAT | os.O_EXCL, files.FILE_MODE))
+        return False
     except FileExistsError:
-        deadline = time.monotonic() + _GIVE_WAY_SECONDS
-        while os.access(owner, os.F_OK) and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
-        return True
+        started = time.monotonic()
     except OSError as error:
         log.debug("cannot announce a build in %s: %s", store.locks, error)
+        return False
+    while os.access(f"{base}.owner", os.F_OK) and time.monotonic() - started < _GRACE_SECONDS:
+        time.sleep(_FIRST_POLL_SECONDS)
+    if _is_held(base):
+        log.info("waiting for %s to build %s", _owner(base), what)
+    while _is_held(base):
+        if time.monotonic() - started > _FIRST_WARNING_SECONDS:
+            log.warning("waiting for %s to build %s", _owner(base), what)
+            break
+        time.sleep(_POLL_SECONDS)
+    return True
+
+
+def _is_held(base: str) -> bool:
+    try:
+        with no_fork, open(os.open(f"{base}.lock", os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
     return False
 
 
@@ -92,11 +108,11 @@ def _acquire(base: str, what: str) -> "tuple[BaseFileLock | None, bool]":
     started, patience = time.monotonic(), 0.0
     while True:
         try:
-            lock.acquire(timeout=patience)
+            lock.acquire(timeout=patience, poll_interval=_POLL_SECONDS)
         except filelock.Timeout:
             log.log(
                 logging.WARNING if patience else logging.INFO,
-                "waiting for %s to build %s (%.0f s so far)",
+                "waiting for %s to build %s (over %.0f s so far)",
                 _owner(base),
                 what,
                 time.monotonic() - started,
