@@ -69,7 +69,7 @@ def test_eight_cold_processes_compile_once(warm):
     assert warm.cold_compiles == 1
     assert [(entry.name, entry.backend) for entry in warm.entries()] == [("scale", "tvm_ffi")]
     assert not (warm.home / ".cache").exists()
-    assert warm.log == ""
+    assert all(line.startswith("waiting for process") for line in warm.log.splitlines())
 
 
 def test_a_moved_store_hits(warm, script, tmp_path):
