@@ -134,13 +134,13 @@ class _Walk:
         self._names.add(lookup.name)
         for place in places[: live[-1] + 1] if live else places:
             tracer.note(place)
-        if live and self._exact and file.keyed:  # gcc looks for one only at a first include.
+        if live and self._exact:
             self._check_precompiled(places[: live[-1] + 1], file)
         for index in () if probe else live:
             self._enter(places[index])
 
     def _check_precompiled(self, places: Sequence[Place], file: _File) -> None:
-        for place in places if file.keyed else ():
+        for place in places if file.keyed else ():  # gcc looks for one only at a first include.
             self._tracer.forbid_precompiled(place)
 
     def _enter(self, place: Place) -> None:

@@ -92,7 +92,7 @@ class KernelCache(Maintenance):
                 "backend compiles in the process and has no library file, so it is cached in "
                 "memory only; use load()"
             )
-        with self._loading.hold((plan.request, *plan.abi.values())):
+        with self._loading.hold(_same_build(plan)):
             stored = self._provider.build(plan)
         for helper in plan.support:
             self._build_support(helper)
@@ -124,7 +124,7 @@ class KernelCache(Maintenance):
     def _load(self, spec: KernelSpec, kind: str) -> Module:
         watch = Watch()
         plan = self._plan(spec, watch, kind)
-        with self._loading.hold((plan.request, *plan.abi.values())):
+        with self._loading.hold(_same_build(plan)):
             if slot := self._memory.match(plan, self._stamps_for(plan), watch):
                 self._memory.shortcut(spec, watch, slot)
                 self.stats.memory_hits += kind == "kernel"
@@ -157,6 +157,11 @@ class KernelCache(Maintenance):
             self._provider.build(plan)
         except KernelCacheError as error:  # Kernels run without their helpers, only slower.
             log.info("%s is not stored: %s", spec.name, error)
+
+
+def _same_build(plan: Plan | MemoryPlan) -> tuple[str, ...]:
+    """What threads take turns on. One request's GPU architectures differ in ABI, and need not."""
+    return (plan.request, *plan.abi.values())
 
 
 def _flush(provider: Provider, pid: int) -> None:

@@ -153,9 +153,9 @@ def merge(
             if note:
                 report(Arrival(record, "skipped", note.decode()))
                 continue
-            kept.append(store.record_path(record))
+            kept.append(path := store.record_path(record))
             if present := _holds(store, record):
-                store.touch(store.record_path(record))
+                store.touch(path)
             else:
                 store.put_record(record)
             report(Arrival(record, "present" if present else "added"))

@@ -98,14 +98,15 @@ def import_(
         ((r.key[:12], r.name, r.target, r.backend, r.action, fits[r.fits], r.note) for r in rows),
     )
     unknown = sum(row.fits is None for row in rows)
-    verdicts = [
-        f"{fitting:,} of {len(rows) - unknown:,} fit this machine" * (unknown < len(rows)),
-        f"{unknown:,} cannot be judged before use" * bool(unknown),
-    ]
-    output.say(
+    summary = (
         f"{actions['added']:,} added, {actions['present']:,} already present, "
-        + "; ".join(filter(None, [f"{actions['skipped']:,} skipped", *verdicts]))
+        f"{actions['skipped']:,} skipped"
     )
+    if judged := len(rows) - unknown:
+        summary += f"; {fitting:,} of {judged:,} fit this machine"
+    if unknown:
+        summary += f"; {unknown:,} cannot be judged before use"
+    output.say(summary)
 
 
 def keygen(
