@@ -13,13 +13,13 @@ from kernelcache.adapters.platforms import architecture_abi
 from kernelcache.adapters.toolchain.input_recorder import InputRecorder
 from kernelcache.base import host
 from kernelcache.base.scratch import Scratch
-from kernelcache.cache.action import Action, Inputs, Label, Library, Outputs
+from kernelcache.cache.action import Action, Inputs, Label, Outputs
 from kernelcache.cache.hit import Hit
 from kernelcache.default import default_cache
 from kernelcache.errors import SpecError, StoreError, ToolchainError
+from kernelcache.integrations.named_files import as_library, copy_out, stored_names
 from kernelcache.manager import KernelCache
 from kernelcache.store.files import Damaged
-from kernelcache.store.records import EXTRA, LIBRARY
 
 Files = dict[str, Path]
 Content = bytes | os.PathLike[str]
@@ -95,13 +95,13 @@ class FileGroup:
             yield None if hit is None else self._files(hit)
 
     def copy_to(self, folder: PathName) -> bool:
-        """Write the files under their real names below `folder`. Returns False on a miss."""
+        """Write the files below `folder`, with their names and executable bits. False on a miss."""
         with self._claim() as hit, suppress(Damaged):
             if hit is None:
                 return False
-            for name, stored_as in _names(hit).items():
+            for name, stored_as in stored_names(hit).items():
                 try:
-                    hit.copy(stored_as, Path(folder, _checked_name(name)))
+                    copy_out(hit, name, stored_as, Path(folder))
                 except OSError as error:
                     raise StoreError(f"cannot write {name} to {folder}: {error}") from error
             return True
@@ -117,7 +117,9 @@ class FileGroup:
         self._missed_at = None
         label = replace(self._action.label, name=self.name, target=self.target)
         with Scratch() as scratch:
-            outputs = Outputs(self._library(_copies(files, scratch.path)), self._inputs(inputs))
+            paths = _copies(files, scratch.path)
+            main = min(paths, key=lambda name: (not name.endswith(_BINARIES), name))
+            outputs = Outputs(as_library(paths, main, pickles=self._pickles), self._inputs(inputs))
             return self._files(
                 self._builds.put(replace(self._action, label=label), outputs, seconds)
             )
@@ -151,25 +153,9 @@ class FileGroup:
             recorder.reported(str(Path(path).absolute()), ())
         return recorder.finish()
 
-    def _library(self, paths: Files) -> Library:
-        main = min(paths, key=lambda name: (not name.endswith(_BINARIES), name))
-        return Library(
-            paths[main],
-            extras={name: path for name, path in paths.items() if name != main},
-            metadata={"library": main, **({"pickles": True} if self._pickles else {})},
-        )
-
     def _files(self, hit: Hit) -> Files:
         hit = self._builds.usable(hit)
-        return {name: hit.path(stored_as) for name, stored_as in _names(hit).items()}
-
-
-def _names(hit: Hit) -> dict[str, str]:
-    """Each file's real name, and its name in the record."""
-    main = hit.record.metadata.get("library", LIBRARY)
-    return {
-        main if name == LIBRARY else name.removeprefix(EXTRA): name for name in hit.record.files
-    }
+        return {name: hit.path(stored_as) for name, stored_as in stored_names(hit).items()}
 
 
 def _checked_name(name: object) -> str:
@@ -196,7 +182,7 @@ def _copies(files: Mapping[str, Content], folder: Path) -> Files:
         path = paths[name] = folder / f"{index}{Path(name).suffix}"
         try:
             if isinstance(content, os.PathLike):
-                shutil.copyfile(content, path)
+                shutil.copy(content, path)
             else:
                 path.write_bytes(content)
         except OSError as error:

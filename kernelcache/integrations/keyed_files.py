@@ -13,12 +13,12 @@ from pathlib import Path
 from kernelcache.base import host
 from kernelcache.base.hashes import digest
 from kernelcache.base.stamps import hash_file
-from kernelcache.cache.action import Action, Label, Library, Outputs
+from kernelcache.cache.action import Action, Label, Outputs
 from kernelcache.cache.build_cache import BuildCache
 from kernelcache.cache.hit import Hit
 from kernelcache.errors import StoreError, ToolchainError
+from kernelcache.integrations.named_files import as_library, below, copy_out, stored_names
 from kernelcache.store.files import Damaged
-from kernelcache.store.records import EXTRA, LIBRARY
 
 CONTENTS = "contents"
 
@@ -70,15 +70,11 @@ class KeyedFiles:
         pickles: bool = False,
     ) -> Hit | None:
         """Store files by their paths below the folder. Returns None if they were not stored."""
-        main, *others = files
-        metadata: dict[str, object] = {"library": main, **({"pickles": True} if pickles else {})}
-        if executable := [name for name, path in files.items() if os.access(path, os.X_OK)]:
-            metadata["executable"] = executable
-        library = Library(files[main], extras={n: files[n] for n in others}, metadata=metadata)
         try:
+            library = as_library(files, next(iter(files)), pickles=pickles)
             hit = self.builds.put(self._variant(contents), Outputs(library), seconds)
             problem = hit.problem
-        except StoreError as error:
+        except (OSError, StoreError) as error:
             problem = str(error)
         if problem is None:
             return hit
@@ -90,16 +86,12 @@ class KeyedFiles:
         self, hit: Hit, folder: Path, wanted: Callable[[str], bool] = lambda name: True
     ) -> bool:
         """Write each wanted file that is missing or differs. Returns whether all are in place."""
-        names = {name.removeprefix(EXTRA): name for name in hit.record.files if name != LIBRARY}
-        names[hit.record.metadata.get("library", LIBRARY)] = LIBRARY
+        names = stored_names(hit)
         try:
             for name in sorted(filter(wanted, names), reverse=True):  # Markers such as .done last.
                 place, blob = below(folder, name), hit.record.files[names[name]]
                 if not (place.is_file() and hash_file(str(place)) == blob.digest):
-                    hit.copy(names[name], place)
-                    if name in hit.record.metadata.get("executable", ()):
-                        mode = place.stat().st_mode
-                        place.chmod(mode | (mode & 0o444) >> 2)
+                    copy_out(hit, name, names[name], folder)
         except (OSError, Damaged) as error:
             message = f"cannot restore {self.action.label.name} to {folder}: {error}"
             self.builds.warnings.once(f"restore {self.action.label.backend}", message)
@@ -114,13 +106,6 @@ class KeyedFiles:
         with suppress(ToolchainError), self.builds.claim(action) as found:
             return found if isinstance(found, Hit) else None
         return None
-
-
-def below(folder: Path, name: str) -> Path:
-    """The place of a file whose name came with an entry. Raises Damaged."""
-    if not isinstance(name, str) or "\0" in name or {"", ".", ".."} & {*name.split("/")}:
-        raise Damaged(f"it holds {name!r}, which leads out of the folder")
-    return folder / name
 
 
 def own_folder(builds: BuildCache, prefix: str, identity: Mapping[str, str]) -> Path:

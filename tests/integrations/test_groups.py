@@ -221,6 +221,14 @@ def test_copy_to_restores_names_and_folders_after_a_trip(tmp_path):
         FileGroup("toy", "k1").put({"a": b"", "a/b": b""})
 
 
+def test_copy_to_gives_back_the_executable_bit(tmp_path):
+    tool, text = write(tmp_path / "tool", "#!/bin/sh\n", 0o755), write(tmp_path / "text", "")
+    FileGroup("toy", "k1").put({"bin/a": tool, "bin/b": tool, "text": text, "data": b""})
+    assert FileGroup("toy", "k1").copy_to(tmp_path / "out")
+    names = ("bin/a", "bin/b", "text", "data")
+    assert [n for n in names if os.access(tmp_path / "out" / n, os.X_OK)] == ["bin/a", "bin/b"]
+
+
 def test_gpu_architectures_are_variants_of_one_key():
     for arch in ("sm_80", "sm_90"):
         assert FileGroup("toy", "k1", target=f"cuda:{arch}").get() is None

@@ -10,7 +10,8 @@ from kernelcache.base import host
 from kernelcache.cache.action import Label
 from kernelcache.cache.build_cache import BuildCache
 from kernelcache.errors import ToolchainError
-from kernelcache.integrations.keyed_files import KeyedFiles, below
+from kernelcache.integrations.keyed_files import KeyedFiles
+from kernelcache.integrations.named_files import below
 from kernelcache.store import files
 from kernelcache.store.files import Damaged
 
