@@ -48,7 +48,7 @@ from kernelcache.base.versions import parse_version
 from kernelcache.cache.action import Inputs, Library, Outputs
 from kernelcache.errors import SpecError, ToolchainError, Unloadable
 
-# A part of every request, so it never changes.
+# It is a part of every stored request, so it must never change. Raise `_BUILD_VERSION` instead.
 _RECIPE_VERSION = "1"
 # Raise it with any change to how a build runs, or to the signatures that are stored with it. It is
 # in the toolchain, so older entries are rebuilt where there is a compiler, and load where not.

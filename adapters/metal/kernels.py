@@ -19,8 +19,6 @@ Size: TypeAlias = tuple[int, ...]
 
 # A kernel sees its position in the grid as a `uint`.
 _MAX_THREADS_PER_AXIS = 2**32 - 1
-
-
 # The block of a launch by `threads`, where the runtime does not say what the kernel allows.
 _USUAL_BLOCK = 256
 _WRITABLE = ("device", "")  # The second is a space that a typedef hides.

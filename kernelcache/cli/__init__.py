@@ -1,4 +1,4 @@
-"""The command line. Exit 0 on success, 1 on failure, 2 on a wrong call. It never imports torch."""
+"""The command line. It exits with 0 on success, 1 on failure and 2 on a wrong call."""
 
 import logging
 import os

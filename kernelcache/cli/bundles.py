@@ -7,9 +7,8 @@ from typing import Annotated
 
 import typer
 
-from kernelcache.base.quantities import format_size
+from kernelcache.adapters import targets
 from kernelcache.cli import options, output
-from kernelcache.cli.warm_command import checked_targets
 from kernelcache.manager import selection
 from kernelcache.store.upkeep import Selection
 
@@ -31,7 +30,7 @@ def export(
         list[str] | None,
         typer.Option(
             help="Only this target; with --manifest, as for warm. Can be repeated.",
-            callback=checked_targets,
+            callback=options.checked(targets.parse),
         ),
     ] = None,
     backend: options.Backend = None,
@@ -45,7 +44,7 @@ def export(
 ) -> None:
     """Write entries to one compressed file, signed if signing_key is set."""
     from kernelcache.bundles import exports
-    from kernelcache.warming.jobs import needed
+    from kernelcache.warming.needed import needed
     from kernelcache.warming.reading import read_jobs
 
     cache = options.open_cache(context)
@@ -78,7 +77,7 @@ def export(
         report = {"path": str(file), "entries": len(keys), "size": size, "signed_by": signer}
         output.print_json({**report, "keys": keys})
     else:
-        amount = f"{output.count(len(chosen), 'entry', 'entries')} ({format_size(size)})"
+        amount = output.amount(len(chosen), size)
         output.say(f"Wrote {amount} to {file}, {f'signed by {signer}' if signer else 'unsigned'}")
 
 

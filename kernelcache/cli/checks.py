@@ -59,7 +59,7 @@ def _keys(cache: KernelCache) -> str:
     from kernelcache.remote import signing
 
     trusted, own = signing.trusted_keys(cache.settings), signing.signing_key(cache.settings)
-    signing.is_signed_by("A" * 43, "", b"")  # Raises if the package for signatures is absent.
+    signing.ed25519()  # Raises if the package for signatures is absent.
     return f"{len(trusted)} trusted; " + (f"signs as {own.public}" if own else "does not sign")
 
 
@@ -68,8 +68,10 @@ def _remote(cache: KernelCache) -> str:
     found = client.read(
         cache.builds.store, lambda view: view.variants(request_id({})), download=False
     )
-    if isinstance(found, str) or client.doubt():
-        raise StoreError(found if isinstance(found, str) else f"{client.name} {client.doubt()}")
+    if isinstance(found, str):
+        raise StoreError(found)
+    if doubt := client.doubt():
+        raise StoreError(f"{client.name} {doubt}")
     return f"{client.name} answers"
 
 

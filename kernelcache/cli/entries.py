@@ -50,26 +50,19 @@ def ls(
 ) -> None:
     """List the kernels of the root and the layers."""
     cache, wanted = options.open_cache(context), selection(name, target, backend, key)
-    places: list[tuple[Entry, str]] = []
     if remote:
-        from kernelcache.remote import sets
-
-        where = (client := options.remote_of(cache)).name
-        for file in sets.listing(client, tag):
-            if (record := file.record) and wanted.matches(record):
-                entry = Entry.of(Store(where), record, RecordFile("", *file.stat, record))
-                library = f"{where.rstrip('/')}/v1/blobs/{record.files[LIBRARY].name}"
-                places += [(replace(entry, library=library), where)] * (
-                    internal or record.kind == "kernel"
-                )
+        where = options.remote_of(cache).name
+        places = _in_remote(cache, wanted, tag, internal)
     else:
         where = cache.builds.store.root
-        wanted = replace(wanted, among=tag and cache.builds.tiers.tagged(tag))  # type: ignore[arg-type]
+        if tag is not None:
+            wanted = replace(wanted, among=cache.builds.tiers.tagged(tag))
         with output.progress("reading") as progress, cache.builds.whole_root():
-            for store in _stores(cache):
-                places += [
-                    (e, store.root) for e in upkeep.entries(store, wanted, internal, progress)
-                ]
+            places = [
+                (entry, store.root)
+                for store in _stores(cache)
+                for entry in upkeep.entries(store, wanted, internal, progress)
+            ]
     descending = reverse != (sort in (Order.last_used, Order.size))
     places.sort(key=lambda place: getattr(place[0], sort), reverse=descending)
     if as_json:
@@ -77,16 +70,36 @@ def ls(
     elif not places:
         output.say(f"No {'matching ' if wanted else ''}kernels in {where}")
     else:
-        headings = ["KEY", "NAME", "TARGET", "BACKEND", "SIZE", "PUSHED" if remote else "LAST USED"]
-        headings += ["LAYER"] * any(store != where for _, store in places)
-        rows = (
-            (
-                *(e.key[:12], e.name, e.target, e.backend),
-                *(format_size(e.size), output.ago(e.last_used), store * (store != where)),
-            )[: len(headings)]
-            for e, store in places
-        )
-        output.print_table(headings, rows)
+        _print_entries(places, where, "PUSHED" if remote else "LAST USED")
+
+
+def _in_remote(
+    cache: KernelCache, wanted: Selection, tag: str | None, internal: bool
+) -> list[tuple[Entry, str]]:
+    from kernelcache.remote import sets
+    from kernelcache.remote.layout import BLOBS
+
+    client, places = options.remote_of(cache), []
+    for file in sets.listing(client, tag):
+        record = file.record
+        if record and (internal or record.kind == "kernel") and wanted.matches(record):
+            entry = Entry.of(Store(client.name), record, RecordFile("", *file.stat, record))
+            library = f"{client.name.rstrip('/')}/{BLOBS}/{record.files[LIBRARY].name}"
+            places.append((replace(entry, library=library), client.name))
+    return places
+
+
+def _print_entries(places: list[tuple[Entry, str]], where: str, time_heading: str) -> None:
+    """There is a column for the layer only if some entry is not in `where`."""
+    layered = any(store != where for _, store in places)
+
+    def row(entry: Entry, store: str) -> list[str]:
+        cells = [entry.key[:12], entry.name, entry.target, entry.backend]
+        cells += [format_size(entry.size), output.ago(entry.last_used)]
+        return [*cells, "" if store == where else store] if layered else cells
+
+    headings = ["KEY", "NAME", "TARGET", "BACKEND", "SIZE", time_heading] + ["LAYER"] * layered
+    output.print_table(headings, (row(*place) for place in places))
 
 
 def _stores(cache: KernelCache) -> list[Store]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kernelcache.adapters import targets as targets
+from kernelcache.adapters import targets
 from kernelcache.errors import SpecError
 from kernelcache.manager import KernelCache
 from kernelcache.settings import parse_tag
@@ -14,22 +14,23 @@ if TYPE_CHECKING:
     from kernelcache.remote.client import RemoteClient
 
 
-def checked(parse: Callable[[str], object]) -> Callable[[str | None], str | None]:
+def checked(parse: Callable[[str], object]) -> Callable[[Any], Any]:
     """A callback that makes a value which `parse` refuses a wrong call (exit 2)."""
 
-    def callback(value: str | None) -> str | None:
+    def callback(given: str | list[str] | None) -> str | list[str] | None:
         try:
-            if value is not None:
+            for value in [given] if isinstance(given, str) else given or ():
                 parse(value)
         except (ValueError, SpecError) as error:
             raise typer.BadParameter(str(error)) from None
-        return value
+        return given
 
     return callback
 
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would be done.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 Name = Annotated[str | None, typer.Option(help="Only this name; * and ? match.")]
 Target = Annotated[
     str | None,

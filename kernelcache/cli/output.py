@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from kernelcache.base.quantities import format_duration
+from kernelcache.base.quantities import format_duration, format_size
 
 _PROGRESS_AFTER_SECONDS = 1.0
 
@@ -69,8 +69,8 @@ def ago(moment: float) -> str:
     return "just now" if elapsed < 1 else f"{format_duration(elapsed)} ago"
 
 
-def count(number: int, one: str, many: str = "") -> str:
-    return f"{number:,} {one if number == 1 else many or one + 's'}"
+def amount(entries: int, size: int) -> str:
+    return f"{entries:,} {'entry' if entries == 1 else 'entries'} ({format_size(size)})"
 
 
 @contextmanager

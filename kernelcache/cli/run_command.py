@@ -18,7 +18,7 @@ from kernelcache.cli import prefetch
 from kernelcache.cli.options import checked, open_cache
 from kernelcache.cli.output import printable
 from kernelcache.errors import SpecError, StoreError
-from kernelcache.settings import parse_tag, variable
+from kernelcache.settings import Settings, parse_tag, variable
 
 if TYPE_CHECKING:
     from kernelcache.integrations.folders import KeptFolder
@@ -61,21 +61,10 @@ def run(
     strict: Annotated[bool, typer.Option("--strict", help="Exit 1 if anything compiled.")] = False,
 ) -> None:
     """Run a program with its frameworks' kernels in this cache."""
-    # A bad setting shows now, rather than at the first kernel. The program may change folder.
-    cache = open_cache(context, tag=tag)
-    environ = dict(os.environ)
-    if context.obj or environ.get(variable("root")):
-        environ[variable("root")] = str(cache.settings.root)
-    for name in ("layers", "trusted_dirs", "trusted_keys", "signing_key", "remote", "record"):
-        if environ.get(variable(name)) and (value := getattr(cache.settings, name)):
-            values = value if isinstance(value, tuple) else (value,)
-            environ[variable(name)] = os.pathsep.join(map(str, values))
-    if cache.settings.on_miss != "build":  # Start-up code does not read config.toml.
-        environ[variable("on_miss")] = cache.settings.on_miss
-    if tag := cache.settings.tag:
-        environ[variable("tag")] = tag
-        if cache.settings.remote:
-            prefetch.start(cache, tag)
+    cache = open_cache(context, tag=tag)  # A bad setting shows now, not at the first kernel.
+    environ = _with_settings(cache.settings, root_was_given=bool(context.obj))
+    if cache.settings.tag and cache.settings.remote:
+        prefetch.start(cache, cache.settings.tag)
     if not (folder or strict or report is not None):
         _become(command, _with_integrations(environ, skip or ()))
         return
@@ -118,6 +107,22 @@ def run(
         _write(report, result.as_json())
     compiled = strict and result.complain()
     end_like(status or int(compiled))
+
+
+def _with_settings(settings: Settings, *, root_was_given: bool) -> dict[str, str]:
+    """The command's variables. Paths become absolute, since it may change its folder."""
+    environ = dict(os.environ)
+    if root_was_given or environ.get(variable("root")):
+        environ[variable("root")] = str(settings.root)
+    for name in ("layers", "trusted_dirs", "trusted_keys", "signing_key", "remote", "record"):
+        if environ.get(variable(name)) and (value := getattr(settings, name)):
+            values = value if isinstance(value, tuple) else (value,)
+            environ[variable(name)] = os.pathsep.join(map(str, values))
+    if settings.on_miss != "build":  # Our sitecustomize does not read config.toml.
+        environ[variable("on_miss")] = settings.on_miss
+    if settings.tag:
+        environ[variable("tag")] = settings.tag
+    return environ
 
 
 def _with_integrations(environ: dict[str, str], skip: Sequence[str]) -> dict[str, str]:

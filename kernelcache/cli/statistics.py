@@ -36,6 +36,7 @@ def stats(
         with output.progress("reading") as progress, cache.builds.whole_root() as store:
             contents = _contents((file.size, file.record) for file in store.scan(progress))
         report = {"root": store.root, **contents, "max_size": cache.settings.max_size}
+        # `store` need not be the cache's own root. Only its counts are read, and no note.
         notes = LocalNotes(store, cache.settings.max_size, allowed=lambda: False)
         report |= summarize(notes.totals())
         if reset:

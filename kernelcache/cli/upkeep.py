@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from kernelcache.base.quantities import format_size, parse_duration, parse_size
+from kernelcache.base.quantities import parse_duration, parse_size
 from kernelcache.cli import options, output
 from kernelcache.errors import KernelCacheError
 from kernelcache.settings import parse_tag
@@ -35,7 +35,9 @@ def verify(
         outcome = (
             "removed; the next load rebuilds" if repair else "--repair removes what is damaged"
         )
-        output.say(f"{output.count(len(problems), 'problem')}: {outcome}")
+        output.say(
+            f"{len(problems):,} {'problem' if len(problems) == 1 else 'problems'}: {outcome}"
+        )
     else:
         output.say("No damage found")
     if problems and not repair:
@@ -77,7 +79,7 @@ def prune(
         ),
     ] = None,
     remote: options.Remote = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    yes: options.Yes = False,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
@@ -100,7 +102,8 @@ def prune(
             return upkeep.prune(store, limit, older_than, unused_since, dry_run, progress, tag)
 
     asks = not (yes or dry_run) and os.isatty(0)
-    if asks and 0 < (doomed := remove(True)).entries == remove(True, 0).entries:
+    # A limit of 0 takes every entry, so the second dry run counts them all.
+    if asks and 0 < (doomed := remove(True)).entries == remove(True, limit=0).entries:
         bare = [age for age in (older_than, unused_since) if age and age.strip().isdecimal()]
         hint = f" ({bare[0]} means seconds; write {bare[0]}d for days)" if bare else ""
         _confirm(f"This removes all {_amount(doomed)}{hint}. Go on?")
@@ -120,7 +123,7 @@ def clear(
     target: options.Target = None,
     backend: options.Backend = None,
     key: options.Key = None,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    yes: options.Yes = False,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
@@ -135,7 +138,7 @@ def clear(
 
 
 def _amount(removed: Removed) -> str:
-    return f"{output.count(removed.entries, 'entry', 'entries')} ({format_size(removed.size)})"
+    return output.amount(removed.entries, removed.size)
 
 
 def _report(removed: Removed, dry_run: bool, as_json: bool) -> None:

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kernelcache.adapters import targets as targets
+from kernelcache.adapters import targets
 from kernelcache.base.quantities import format_duration
 from kernelcache.cli import options, output
-from kernelcache.errors import SpecError
 from kernelcache.warming.jobs import parse_shard
 from kernelcache.warming.report import STATUSES, Outcome, Report
 
@@ -19,15 +18,6 @@ if TYPE_CHECKING:
     from concurrent.futures import Executor
 
 _JSON_FIELDS = ("name", "target", "backend", "status", "key", "origin", "uploaded", "seconds")
-
-
-def checked_targets(values: list[str] | None) -> list[str] | None:
-    try:
-        for value in values or ():
-            targets.parse(value)
-    except SpecError as error:
-        raise typer.BadParameter(str(error)) from None
-    return values
 
 
 def warm(
@@ -38,7 +28,7 @@ def warm(
         typer.Option(
             metavar="TARGET",
             help="Build kernels of this kind for this target instead. Can be repeated.",
-            callback=checked_targets,
+            callback=options.checked(targets.parse),
         ),
     ] = None,
     jobs: Annotated[

@@ -67,7 +67,8 @@ class KeptFolder:
         switches = {name: environ.get(name, value) for name, value in kind.switches.items()}
         self.variables = {variable: str(self.path), **switches}
         self._builds = builds
-        self._repairs = bool(kind.module) or not chosen  # Elsewhere a difference may be an edit.
+        self._repairs = bool(kind.module) or not chosen
+        """Whether a file that differs is replaced. In a folder of the user's, it may be an edit."""
         self._index = _Index(builds, kind)
         self._found: dict[str, Stamp] = {}
         """The files that were there before the program began."""
@@ -179,7 +180,7 @@ class _Index:
     def add(self, batches: Mapping[str, str]) -> None:
         builds, action = self._entry.builds, self._entry.action
         with builds.lock(action):
-            self.read()  # A request has room for only so many variants, so the newest must do.
+            self.read()  # The new index takes in all others, since old variants are dropped.
             now = max([time.time(), *(at + 0.001 for at, _ in self.files.values())])
             self.files |= {name: (now, batch) for name, batch in batches.items()}
             newest = sorted(self._taken_in.items(), key=lambda item: -item[1])[: 16 * MAX_VARIANTS]

@@ -2,11 +2,11 @@
 
 import functools
 import inspect
-import re
 import sys
 from types import ModuleType
 from typing import Any
 
+from kernelcache.base.versions import parse_version
 from kernelcache.compat.shared import ORIGINAL, note_uncached
 from kernelcache.manager import KernelCache
 
@@ -23,8 +23,7 @@ class Unsupported(Exception):
 
 def require_version(package: str, version: object, oldest: str) -> None:
     """A later release, or one with no number, is judged by its names and signatures alone."""
-    found, low = ([int(n) for n in re.findall(r"\d+", str(text))] for text in (version, oldest))
-    if found and found < low:
+    if (found := parse_version(version)) and found < parse_version(oldest):
         raise Unsupported(f"{package} {version} is older than {oldest}", f"upgrade {package}")
 
 

@@ -57,8 +57,9 @@ def child_variables(environ: Mapping[str, str], skip: Iterable[str]) -> dict[str
     known = integrations()
     listed = ",".join([environ.get(SKIP_VARIABLE, ""), *skip])
     skipped = {name.strip() for name in listed.split(",")} - {""}
-    if unknown := sorted(skipped - known.keys() - {deepgemm.NAME}):
-        raise SpecError(f"cannot skip {unknown[0]!r}{suggest(unknown[0], known)}")
+    valid = {*known, deepgemm.NAME}
+    if unknown := sorted(skipped - valid):
+        raise SpecError(f"cannot skip {unknown[0]!r}{suggest(unknown[0], valid)}")
     if _warns(environ) or environ.get(journal.VARIABLE):
         from kernelcache.integrations.known_folders import KNOWN, notice
 

@@ -1,4 +1,4 @@
-"""The two programs."""
+"""The entry points of `kernelcache-cc` and `kernelcache-nvcc`."""
 
 import gc
 import os
@@ -23,7 +23,7 @@ def cc() -> int:
     if compiler in ("-h", "--help"):
         print(_USAGE)
         return 0
-    if compiler[:1] in "-":
+    if not compiler or compiler.startswith("-"):
         print(_USAGE, file=sys.stderr)
         return 2
     if (name := os.path.basename(compiler)) == "kernelcache-nvcc":
@@ -69,9 +69,9 @@ def _serve(compiler: str, words: list[str], is_nvcc: bool) -> bool:
             from kernelcache.launcher.cached import tell_version
 
             tell_version(compiler)
-        elif not follow(
-            request := Request(Command(compiler, words, os.environ, is_nvcc)), os.environ
-        ):
+            return True
+        request = Request(Command(compiler, words, os.environ, is_nvcc))
+        if not follow(request, os.environ):
             from kernelcache.launcher.cached import compile_once
 
             compile_once(request)

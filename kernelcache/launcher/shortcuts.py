@@ -27,7 +27,7 @@ from kernelcache.store.files import Damaged
 
 TOPIC = "shortcut"
 _MAX_BYTES = 64 * 1024**2
-# The cache folds its counters at a quarter of this, when it is asked.
+# Past this size the cache is asked instead, since only it sums the counters' lines into one.
 _MAX_COUNTER_BYTES = 64 * 1024
 
 

@@ -84,7 +84,7 @@ class RemoteClient:
         A `fresh` build replaces what is there, which may be damaged although its size is right.
         """
         if fresh and self._uploaded.get(record.key) == record:
-            return True  # `offer` came first.
+            return True  # `offer` has uploaded this very build.
         try:
             with self.attempt("writing"):
                 if not fresh and self.remote.holds(record, self.key, refresh=True):
@@ -115,7 +115,8 @@ class RemoteClient:
         try:
             yield
         except Unreachable as error:
-            # These concern one object: it is written too often, or it may merely be absent.
+            # These concern one object only: 429 that it is written too often, and 403 that it may
+            # be absent from a bucket that cannot be listed.
             if error.status == 429 or (error.status, activity) == (403, "reading"):
                 raise
             silent = activity == "reading" and error.status is None

@@ -5,7 +5,7 @@
                                          another's
     v1/index/REQUEST.json                a JSON list of those file names, newest first
 
-Two more kinds of object only save time or words, so any of them may be missing or out of date:
+Two more kinds of object only speed up a hit or explain a miss, so they may be missing or stale:
 
     v1/summaries/REQUEST.json            for several variants: copies of their envelopes, and of
                                          their lists of inputs
@@ -81,7 +81,7 @@ class Remote:
 
     def envelope(self, request: RequestId, name: str) -> Envelope | None:
         """None for a record that has expired since it was indexed."""
-        data = self.transport.read(f"{records_folder(request)}/{name}", envelope.MAX_ENVELOPE_BYTES)
+        data = self.transport.read(record_path(request, name), envelope.MAX_ENVELOPE_BYTES)
         return None if data is None else _opened(data, request, name)
 
     def envelopes(
@@ -137,10 +137,11 @@ class Remote:
             return False
         if there.record.files != record.files and there.record.created < record.created:
             return False  # Ours has replaced it, as after a binary stopped loading.
-        has = partial(self.has, newer_than=refresh * (now - _FRESH_BLOB_SECONDS))
+        has = partial(self.has, newer_than=now - _FRESH_BLOB_SECONDS if refresh else 0)
         if not all(at_once(has, there.record.blobs)):
             return False
-        stat = refresh and self.transport.stat(path := f"{records_folder(record.request)}/{name}")
+        path = record_path(record.request, name)
+        stat = self.transport.stat(path) if refresh else None
         if stat and stat.modified < now - _FRESH_RECORD_SECONDS:
             self.transport.write(path, there.data)
             self.write_index(record.request, name)
@@ -160,7 +161,7 @@ class Remote:
 
         at_once(put_blob, record.blobs)
         name, data = record_name(record, key), envelope.wrap(record, key)
-        self.transport.write(f"{records_folder(record.request)}/{name}", data)
+        self.transport.write(record_path(record.request, name), data)
         self.write_index(record.request, name)
         at_once(put_if_lost, record.blobs)
         if record.backend != TAG:
@@ -168,10 +169,10 @@ class Remote:
                 self._write_once(_sample_path(record.kind, record.name), data)
 
     def write_index(self, request: RequestId, name: str | None = None) -> None:
-        """Write the index, with `name` first, until a look afterwards finds nothing that it lacks.
+        """Write the index with `name` first, then look again, and repeat until it lacks no record.
 
-        Whoever writes last then lists after every record was put, so none is lost. A server that
-        cannot list leaves only the index to look at, after a pause for a rival's write to land.
+        The last writer lists the folder after every record was put, so none is lost. Where the
+        server cannot list, the index is read back instead, after a pause for other writers.
         """
         written: list[str] | None = None
         for _ in range(_INDEX_ATTEMPTS):
@@ -239,6 +240,10 @@ def record_name(record: Record, key: SecretKey | None) -> str:
 
 def records_folder(request: RequestId) -> str:
     return f"{RECORDS}/{request}"
+
+
+def record_path(request: RequestId, name: str) -> str:
+    return f"{records_folder(request)}/{name}"
 
 
 def _opened(data: bytes, request: RequestId, name: str) -> Envelope:

@@ -61,7 +61,10 @@ class Relay(Transport):
         return None if found is None else {name: Stat(*stat) for name, stat in found.items()}
 
     def delete(self, name: str) -> None:
-        super().delete(name) if _may_call_obstore() else self._ask("delete", name)
+        if _may_call_obstore():
+            super().delete(name)
+        else:
+            self._ask("delete", name)
 
     def write(self, name: str, content: bytes | Path) -> None:
         if _may_call_obstore():

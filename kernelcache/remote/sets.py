@@ -9,7 +9,7 @@ from kernelcache.base.hashes import Key, RequestId
 from kernelcache.errors import StoreError
 from kernelcache.remote import tags, upkeep
 from kernelcache.remote.client import RemoteClient
-from kernelcache.remote.envelope import Refused
+from kernelcache.remote.envelope import Refused, TrustPolicy
 from kernelcache.remote.layout import TAG, at_once, record_name
 from kernelcache.remote.transport import Unreachable
 from kernelcache.store import eviction
@@ -97,7 +97,7 @@ def pull(
         if tag is None:
             wanted = {(f.request, f.name) for f in listing(client, None)}
         else:
-            # Only this: one slow download among many must not put the remote out of use.
+            # A failure here puts the remote out of use for a while. A slow download below does not.
             with client.attempt("reading"):
                 wanted = _members(client, tag)
         copies: dict[Member, list[str]] = {}  # An entry has one record for each signer.
@@ -144,7 +144,7 @@ def prune(
             tagged = [file for file in files if file.record and file.record.backend == TAG]
             by_tag = {
                 # A tag protects its entries whoever signed it.
-                name: tags.read(remote, type(client.policy)(), name)
+                name: tags.read(remote, TrustPolicy(), name)
                 for name in {file.record.name for file in tagged if file.record}
             }
             if tag not in by_tag:

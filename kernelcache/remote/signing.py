@@ -41,11 +41,11 @@ class SecretKey:
         return _encode(self._key().sign(message))
 
     def _key(self) -> Any:
-        return _ed25519().Ed25519PrivateKey.from_private_bytes(_decode(self.text[-43:]))
+        return ed25519().Ed25519PrivateKey.from_private_bytes(_decode(self.text[-43:]))
 
 
 def is_signed_by(public_key: str, signature: str, message: bytes) -> bool:
-    key = _ed25519().Ed25519PublicKey.from_public_bytes(_decode(public_key[-43:]))
+    key = ed25519().Ed25519PublicKey.from_public_bytes(_decode(public_key[-43:]))
     from cryptography.exceptions import InvalidSignature
 
     try:
@@ -109,14 +109,15 @@ def _lines(path: Path, setting: str) -> list[str]:
     return list(filter(None, (line.partition("#")[0].strip() for line in text.splitlines())))
 
 
-def _ed25519() -> Any:
+def ed25519() -> Any:
+    """cryptography's module for these keys. Raises ToolchainError."""
     try:
-        from cryptography.hazmat.primitives.asymmetric import ed25519
+        from cryptography.hazmat.primitives.asymmetric import ed25519 as module
     except ImportError as error:
         raise ToolchainError(
             "signatures need the package cryptography; install kernelcache's `remote` extra"
         ) from error
-    return ed25519
+    return module
 
 
 def _encode(data: bytes) -> str:

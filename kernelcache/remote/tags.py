@@ -14,7 +14,7 @@ from itertools import compress
 from kernelcache.base.hashes import RequestId, digest, request_id
 from kernelcache.base.scratch import Scratch
 from kernelcache.remote.envelope import Envelope, Refused, TrustPolicy
-from kernelcache.remote.layout import RECORD_NAME, TAG, Remote, at_once, records_folder
+from kernelcache.remote.layout import RECORD_NAME, TAG, Remote, at_once, record_path
 from kernelcache.remote.signing import SecretKey
 from kernelcache.remote.transport import Unreachable
 from kernelcache.store.disk import REQUEST_NAME, Store
@@ -116,7 +116,7 @@ def _surviving(remote: Remote, records: list[Record], known: Members) -> Members
 
     def survives(member: tuple[RequestId, str]) -> bool:
         try:
-            return remote.transport.stat(f"{records_folder(member[0])}/{member[1]}") is not None
+            return remote.transport.stat(record_path(*member)) is not None
         except Unreachable as error:
             if error.status != HTTPStatus.FORBIDDEN:
                 raise

@@ -44,6 +44,7 @@ _CAUSES = {
     "not a directory": "it is not a folder",
 }
 _WRONG_REGION = "the bucket is in another region; set AWS_REGION"
+# A wrong key is given the status 401, since callers take a 403 for what may be a missing object.
 _NAMED_IN_REPLIES = {
     "redirect without location": (_WRONG_REGION, 301),
     "authorizationheadermalformed": (_WRONG_REGION, 400),

@@ -63,17 +63,20 @@ def prune(
         gone.append(file)
     transport = remote.transport
     if not dry_run:
-        at_once(lambda f: transport.delete(f"{layout.records_folder(f.request)}/{f.name}"), gone)
+        at_once(lambda file: transport.delete(layout.record_path(file.request, file.name)), gone)
         at_once(remote.write_index, {file.request for file in gone})
         at_once(remote.forget_sample, [file.record for file in gone if file.record])
         # Another look finds the records that writers have added meanwhile.
         used = {blob.name for file in scan(remote) if file.record for blob in file.record.blobs}
 
+    # For each blob of a removed record: when the newest such record was pushed.
     written_by: dict[str, float] = {}
     for file in reversed(gone):
         written_by |= {
             b.name: file.stat.modified for b in (file.record.blobs if file.record else ())
         }
+
+    abandoned = time.time() - ABANDONED_SECONDS
 
     def remove(name: str) -> int:
         stat = transport.stat(path := f"{layout.BLOBS}/{name}")
@@ -83,7 +86,6 @@ def prune(
             transport.delete(path)
         return stat.size
 
-    abandoned = time.time() - ABANDONED_SECONDS
     unused = [n for n in _list(remote, layout.BLOBS) if BLOB_NAME.fullmatch(n) and n not in used]
     entries = sum(not (file.record and file.record.backend == layout.TAG) for file in gone)
     return Removed(entries, sum(at_once(remove, unused)) + sum(file.stat.size for file in gone))

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from kernelcache.adapters.interface import Plan
+from kernelcache.base.threads import POLL_SECONDS
 from kernelcache.bundles.archive import Arrival
 from kernelcache.bundles.imports import merge_into
 from kernelcache.cache.hit import Hit
@@ -22,8 +23,6 @@ from kernelcache.warming.worker import Result, build_task
 log = logging.getLogger("kernelcache")
 
 _CONNECT_SECONDS = 10
-# How soon a thread that waits for a worker notices Ctrl-C.
-_POLL_SECONDS = 0.2
 
 
 class Delegate:
@@ -73,7 +72,7 @@ class Delegate:
         )
 
     def _wait(self, future: "Future[Result]") -> Result:
-        while not (future.cancelled() or wait([future], _POLL_SECONDS).done):
+        while not (future.cancelled() or wait([future], POLL_SECONDS).done):
             if self._stopped.is_set():
                 future.cancel()
                 raise KernelCacheError("interrupted")

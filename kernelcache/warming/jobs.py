@@ -1,26 +1,17 @@
-"""The list of kernels to warm: narrowing it, and aiming it at other targets."""
+"""The kernels to warm, and building them for other targets than their own."""
 
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
-from kernelcache.adapters import platforms
-from kernelcache.adapters import targets as targets
+from kernelcache.adapters import platforms, targets
 from kernelcache.adapters.interface import MemoryPlan, Plan
 from kernelcache.base.stamps import Watch
-from kernelcache.cache.hit import Hit
-from kernelcache.errors import SpecError, StoreError
+from kernelcache.errors import SpecError
 from kernelcache.manager import KernelCache
 from kernelcache.spec import KernelSpec
-from kernelcache.store.upkeep import Selection
-
-if TYPE_CHECKING:
-    from kernelcache.bundles.exports import Chosen
 
 log = logging.getLogger("kernelcache")
-
-_MOST_LISTED = 20
 
 
 @dataclass(frozen=True)
@@ -46,28 +37,6 @@ class Job:
             return cache.planner.plan(self.spec, Watch())
         except SpecError as error:
             raise SpecError(f"{self.where}: {error}" if self.where else str(error)) from None
-
-
-def needed(cache: KernelCache, jobs: Sequence[Job], selection: Selection) -> "list[Chosen]":
-    """The entries that loading `jobs` here would use, from the root, its layers or the remote."""
-    from kernelcache.bundles.exports import Chosen, unless_empty
-
-    chosen, missing = {}, []
-    for job in jobs:
-        if not isinstance(plan := job.plan(cache), Plan):
-            log.warning("%s is left out: %s stores nothing", job.label, plan.label.backend)
-            continue
-        if not isinstance(found := cache.builds.lookup(plan), Hit):
-            missing.append(f"  {job.label} ({plan.label.target}): {found.reason}")
-        elif not selection.matches(found.record):
-            log.warning("%s is left out: it does not match the filters", job.label)
-        else:
-            for hit in (found, *cache.store_helpers(plan, cache.builds.lookup)):
-                chosen[hit.record.key] = Chosen(hit.store, hit.record)
-    if missing:
-        heading = f"nothing was exported: {len(missing):,} not cached; run `kernelcache warm` first"
-        raise StoreError("\n".join([heading, *missing[:_MOST_LISTED]]))
-    return unless_empty(list(chosen.values()), "none of those kernels matches and can be stored")
 
 
 def retargeted(jobs: Iterable[Job], wanted: Sequence[str]) -> list[Job]:

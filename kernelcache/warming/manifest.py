@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from kernelcache.adapters import targets as targets
+from kernelcache.adapters import targets
 from kernelcache.adapters.sources import read_text
 from kernelcache.adapters.spec_paths import moved, split_flags
 from kernelcache.base.messages import suggest
@@ -161,9 +161,9 @@ def _expand(kernel: _Kernel, base: Path, where: str, so_far: int) -> Iterator[Jo
         include_dirs=[base / os.path.expanduser(folder) for folder in kernel.include_dirs],
         **kernel.model_dump(exclude={"source", "include_dirs", "target", "matrix"}),
     )
-    if (flags := split_flags(spec, str(base))).roots or "@" in "".join(
-        spec.flags + spec.link_flags
-    ):
+    # Paths in flags and in response files (@FILE) start at the manifest, so they are fixed now.
+    flags = split_flags(spec, str(base))
+    if flags.roots or any("@" in word for word in spec.flags + spec.link_flags):
         spec = moved(spec, flags, str)
     problem = next(filter(None, map(_absence, sources)), None)
     for aim in kernel.target or [""]:

@@ -1,4 +1,4 @@
-"""Reading a recording, perhaps in another checkout. `recording` describes the format."""
+"""Reading a recording, perhaps in another checkout. `recorder` describes the format."""
 
 import json
 import logging

@@ -73,11 +73,12 @@ class Warming:
         self._cache = cache
         self._builds = cache.builds
         self._upload = upload
+        # Kernels and compilers have a limit each, since one kernel can run several compilers.
         self._capacity = Capacity(jobs)
         self._scope = Scope(Capacity(jobs) if jobs else None)
         self._stopped = threading.Event()
         self._paths: dict[str, list[str]] = {}
-        # That module cannot be imported once the main thread has returned.
+        # Looked up, since importing that module fails once the main thread has returned.
         pools = getattr(sys.modules.get("concurrent.futures.thread"), "ThreadPoolExecutor", ())
         self._threads: Executor | None = executor if isinstance(executor, pools) else None
         self._delegate = None

@@ -19,6 +19,7 @@ from kernelcache.adapters.toolchain.arguments import Role, library_files, parse_
 from kernelcache.adapters.toolchain.flags import Flags
 from kernelcache.adapters.toolchain.headers import HeaderWalk, SearchPath, Text, scan_file
 from kernelcache.adapters.toolchain.input_recorder import InputRecorder, Place
+from kernelcache.base.host import working_folder
 from kernelcache.base.stamps import Stamps
 from kernelcache.spec import KernelSpec
 
@@ -58,7 +59,7 @@ class Packer:
 
     def pack(self, spec: KernelSpec, plan: Plan, *, hooked: bool, root: str | None) -> Task:
         """The task that builds `spec` elsewhere. Raises Immovable."""
-        flags = split_flags(spec, os.getcwd())
+        flags = split_flags(spec, working_folder())
         arguments = parse_for_linker([*flags.compile, *flags.link])
         sdk_flags = (words[0] for role, _, words in arguments if role is Role.SDK_FOLDER)
         if why := flags.untracked or next(sdk_flags, None):

@@ -8,16 +8,7 @@ import sys
 import pytest
 
 from tests.support import cli, cli_json, environment
-from tests.support.shipping import echo, open_cache
-
-
-def use(root, tag, texts, **settings):
-    for text in texts:
-        open_cache(root, tag=tag, **settings).load(echo(text))
-
-
-def names(*options, **variables):
-    return "".join(sorted(entry["name"] for entry in cli_json("ls", *options, **variables)))
+from tests.support.shipping import names, use
 
 
 def at_a_terminal(*arguments, typed=b""):
@@ -61,7 +52,7 @@ def test_sixty_columns_are_enough(root, command):
 
 
 def test_stats_for_prometheus(root):
-    use(root, None, "aa")
+    use(root, None, "a"), use(root, None, "a")
     lines = cli("stats", "--prometheus").stdout.splitlines()
     assert {'kernelcache_hits_total{tier="disk"} 1', "kernelcache_builds_total 1"} <= set(lines)
 

@@ -10,18 +10,9 @@ import kernelcache as kc
 from kernelcache.integrations import FileGroup
 from kernelcache.remote import sets
 from tests.support import cli, cli_json, servers, write
-from tests.support.shipping import echo, open_cache
+from tests.support.shipping import echo, names, open_cache, use
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("obstore")]
-
-
-def use(root, tag, texts, **settings):
-    cache = open_cache(root, tag=tag, **settings)
-    return [cache.load(echo(text)).cache_info.origin for text in texts]
-
-
-def names(*options, **variables):
-    return "".join(sorted(entry["name"] for entry in cli_json("ls", *options, **variables)))
 
 
 @pytest.mark.parametrize("remote", ["folder", "s3", "dav"], indirect=True)

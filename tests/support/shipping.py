@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import kernelcache as kc
 from kernelcache.bundles import exports
 from kernelcache.store.upkeep import Selection
+from tests.support import cli_json
 
 
 class Echo:
@@ -37,6 +38,17 @@ def echo(text="one", **fields):
 
 def open_cache(root, version="1", metadata=None, **settings):
     return kc.KernelCache(root, adapters=[Echo(version, metadata)], **settings)
+
+
+def use(root, tag, texts, **settings):
+    """Load a kernel for each text, and give where each came from."""
+    cache = open_cache(root, tag=tag, **settings)
+    return [cache.load(echo(text)).cache_info.origin for text in texts]
+
+
+def names(*options, **variables):
+    """What `ls` lists, as one sorted string."""
+    return "".join(sorted(entry["name"] for entry in cli_json("ls", *options, **variables)))
 
 
 def export(cache, path):

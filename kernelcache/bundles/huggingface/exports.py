@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from hashlib import sha256
 from pathlib import Path
 
-from kernelcache.adapters import targets as targets
+from kernelcache.adapters import targets
 from kernelcache.adapters.calls.symbols import symbol_of
 from kernelcache.adapters.cuda import releases
 from kernelcache.adapters.cuda.architectures import CudaArch, parse_all

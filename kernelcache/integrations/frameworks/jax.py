@@ -73,7 +73,7 @@ def attach(compiler: ModuleType, cache: KernelCache | None) -> None:
     def why_not(given: dict[str, Any]) -> str | None:
         if given["host_callbacks"] and not takes_callbacks:
             return "this release of JAX cannot store one that has host callbacks"
-        # In these, processes compile together: one that hit or waited would leave the rest stuck.
+        # With these, processes compile together. If one hit or waited, the rest would hang.
         for name in _SETTINGS:
             if getattr(getattr(config, name, None), "value", False):
                 return f"jax_{name} is on"

@@ -68,7 +68,7 @@ class Binaries:
             entry.put({keyed[0]: Path(path)}, seconds=seconds)
 
     def target(self, original: Original, /, builder: Any) -> Any:
-        """Inductor is about to use a binary that it has. Mend that file, or else the store."""
+        """Before Inductor uses a binary in its folder: mend it from the store, or else store it."""
         path, session = original(builder), self._session
         if path not in self._checked and (keyed := self._keyed(path)) and os.path.isfile(path):
             self._checked.add(path)
@@ -87,14 +87,15 @@ class Binaries:
         return path
 
     def precompile(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
-        """Inductor spends ten seconds on a header before it looks for a cached graph's binary."""
+        """Skipped for a cached graph, whose binary is stored. A header takes ten seconds."""
         wanted = self._session.compiling or self._session.disabled
         return original(*args, **kwargs) if wanted else None
 
     def ask(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
         question = f"{original.__name__} {args!r} {kwargs!r}"
-        if self._session.toolchain is None and question in (known := self._session.stand_in[1]):
-            return known[question]
+        session = self._session
+        if session.toolchain is None and question in session.stand_in.answers:
+            return session.stand_in.answers[question]
         answer = self._answers[question] = original(*args, **kwargs)
         return answer
 
@@ -107,7 +108,7 @@ class Binaries:
             with suppress(OSError, ValueError, TypeError):
                 before = dict(json.loads(hit.library.path.read_bytes()))
         if answers.keys() - before.keys():
-            with suppress(OSError, StoreError), Scratch() as scratch:  # Binaries warn of it.
+            with suppress(OSError, StoreError), Scratch() as scratch:  # Storing a binary warns.
                 (path := scratch.path / "answers.json").write_text(json.dumps(before | answers))
                 entry.put({path.name: path})
 
@@ -116,7 +117,7 @@ class Binaries:
         return keyed if keyed and Path(path) == self._session.folder / keyed[0] else None
 
     def _need_compiler(self) -> None:
-        if self._session.toolchain is None and self._session.stand_in[1]:
+        if self._session.toolchain is None and self._session.stand_in.answers:
             raise ToolchainError(
                 "torch.compile needs C++ code that is not cached, and there is no C++ compiler; "
                 "warm the cache with this program, or install g++"

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernelcache.base import host
 from kernelcache.base.forks import KeyedLocks, cached_property
@@ -24,6 +24,13 @@ from kernelcache.store.files import Damaged
 from kernelcache.store.records import LIBRARY
 
 _VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+
+
+class StandIn(NamedTuple):
+    """What a machine with no compiler knows of the one that built its entries."""
+
+    compiler: str
+    answers: dict[str, Any]
 
 
 class Session:
@@ -62,20 +69,19 @@ class Session:
         return self._toolchains[names]
 
     @cached_property
-    def stand_in(self) -> tuple[str, dict[str, Any]]:
-        """For a machine with no compiler: the one that built the entries, and its answers."""
+    def stand_in(self) -> StandIn:
         entry = self.entry("compiler", "", abi=self._cpu, any_compiler=True)
         if hit := entry.find():
             with suppress(Damaged, ValueError, TypeError, KeyError):
                 answers = json.loads(hit.store.read_blob(hit.record.files[LIBRARY]))
-                return hit.record.abi["compiler"], dict(answers)
-        return "none", {}
+                return StandIn(hit.record.abi["compiler"], dict(answers))
+        return StandIn("none", {})
 
     @property
     def machine(self) -> dict[str, str]:
         """What decides the code that Inductor makes for the CPU, and is not in Inductor's keys."""
         toolchain = self.toolchain
-        compiler = self.stand_in[0] if toolchain is None else digest(toolchain)[:16]
+        compiler = self.stand_in.compiler if toolchain is None else digest(toolchain)[:16]
         return {**self._cpu, "compiler": compiler}
 
     @cached_property
