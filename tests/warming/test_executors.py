@@ -111,6 +111,12 @@ def test_a_worker_with_another_compiler_is_a_failure(project, cache, tmp_path):
     assert "this machine would not load it" in failed.detail and "compiler" in failed.detail
 
 
+def test_a_workers_build_joins_the_clients_tag(project, root):
+    cache = kc.KernelCache(root, tag="t")
+    report = kc.warm(kernel("int f() { return 1; }"), cache=cache, executor=Elsewhere(project))
+    assert [member.key for member in cache.builds.tiers.tagged("t")] == [report.built[0].key]
+
+
 def test_an_adapter_passed_as_an_argument_builds_here(project, root):
     workers = Elsewhere(project)
     assert kc.warm(echo(), cache=open_cache(root), executor=workers).built and not workers.tasks
