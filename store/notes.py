@@ -42,6 +42,14 @@ class LocalNotes:
                 files.write_atomically(self._path(topic, name), [data], self._store.staging)
                 eviction.account_note(self._store, len(data), self._max_size)
 
+    def take(self, topic: str, name: str) -> bool:
+        """Remove a note. Of all who try, one gets True."""
+        if self._allowed():
+            with suppress(OSError):
+                os.unlink(self._path(topic, name))
+                return True
+        return False
+
     def count(self, events: Mapping[str, int]) -> None:
         """Add to the totals that all processes share: one appended line, and no lock."""
         if self._allowed():

@@ -93,6 +93,8 @@ class BuildCache:
                     return
         if found.store is self.store:  # Layers are never written.
             self.store.touch(self.store.record_path(found.record))
+        if self.tiers.was_prefetched(found):
+            found.origin = "remote"
         if found.origin == "remote":
             log.info("%s (%s) came from the remote", action.label.name, action.label.target)
         self._tag(found)

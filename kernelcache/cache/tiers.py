@@ -41,7 +41,6 @@ class Tiers:
         self.stamps = Stamps(self.notes)
         self._matcher = Matcher(self.stamps)
         self._has_pulled_tag = False
-        self._pulled: set[str] = set()
 
     @cached_property
     def temporary(self) -> Store:
@@ -94,9 +93,6 @@ class Tiers:
             found = self._matcher.find(store, action)
             if isinstance(found, Hit):
                 self.stamps.save()
-                if found.record.key in self._pulled:
-                    self._pulled.discard(found.record.key)
-                    found.origin = "remote"
                 return found
             misses.append(found)
         return closest(misses)
@@ -153,14 +149,19 @@ class Tiers:
         if why := self.distrust(self.root):
             raise StoreError(f"cannot pull: {why}")
         with build_lock(self.root, digest({"pull": tag or ""}), f"the tag {tag}"):
-            return sets.pull(self.client, list(self.local()), tag, keep_tag=keep_tag)
+            return sets.pull(self.client, list(self.local()), tag, self.notes, keep_tag=keep_tag)
+
+    def was_prefetched(self, hit: Hit) -> bool:
+        """Whether this is the first use, in any process, of an entry that a run's tag fetched."""
+        settings = self._settings
+        return bool(settings.tag and settings.remote) and self.notes.take("pulled", hit.record.key)
 
     def _pull_tag_once(self) -> bool:
         """At the first miss under a tag, fetch the whole tag and return True."""
         if self._has_pulled_tag or (tag := self._settings.tag) is None:
             return False
         try:
-            self._pulled = {row.key for row in self.pull(tag) if row.action == "pulled"}
+            self.pull(tag)
         except KernelCacheError as error:  # The first run under a tag finds none.
             log.info("%s", error)
         self._has_pulled_tag = True

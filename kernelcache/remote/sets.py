@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from kernelcache.base.hashes import Key, RequestId
+from kernelcache.base.stamps import Notes
 from kernelcache.errors import StoreError
 from kernelcache.remote import tags, upkeep
 from kernelcache.remote.client import RemoteClient
@@ -60,11 +61,17 @@ def push(
 
 
 def pull(
-    client: RemoteClient, stores: Sequence[Store], tag: str | None, *, keep_tag: bool
+    client: RemoteClient,
+    stores: Sequence[Store],
+    tag: str | None,
+    notes: Notes,
+    *,
+    keep_tag: bool,
 ) -> list[Transfer]:
     """Bring a tag's entries, or else all, into the first of `stores`, unless one of them has it.
 
     With `keep_tag`, the entries that are here afterwards join that store's tag of the same name.
+    Without it, each fetched entry gets a note, so that its first use counts as a remote hit.
     """
     root, max_size = stores[0], client.settings.max_size
 
@@ -81,6 +88,8 @@ def pull(
                 view.check_blob(blob)
         except Damaged as error:
             return Transfer(key, "", "failed", str(error))
+        if not keep_tag:
+            notes.write("pulled", key, True)
         eviction.commit(root, opened.record, max_size)
         return Transfer(key, opened.record.name, "pulled")
 

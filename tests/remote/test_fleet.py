@@ -116,6 +116,8 @@ def test_run_fetches_a_tag_before_the_program_asks(root, tmp_path):
     waiting = f"until [ $(ls {root}/v1/records/*/*/* | wc -l) = 2 ]; do sleep 0.05; done"
     cli("run", "--tag", "t", "--", "sh", "-c", waiting, **remote)
     assert names() == "ab"
+    origins = [use(root, "t", "a", remote=tmp_path / "remote") for _ in range(2)]
+    assert origins == [["remote"], ["disk"]] and cli_json("stats")["remote_hits"] == 1
 
 
 def expire(remote, *, older_than):
