@@ -1,8 +1,8 @@
 """Choosing the entries to ship, and writing them as a bundle."""
 
+import logging
 import os
 from collections.abc import Callable, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ from kernelcache.store import files
 from kernelcache.store.disk import Store
 from kernelcache.store.records import Record
 from kernelcache.store.upkeep import Selection
+
+log = logging.getLogger("kernelcache")
 
 _GZIP_START = b"\x1f\x8b"
 
@@ -56,14 +58,22 @@ def matching(
 def _tagged(cache: KernelCache, tag: str) -> list[Chosen]:
     """A program under a tag may have used entries of the layers too."""
     stores = list(cache.builds.tiers.local())
-    chosen: list[Chosen] = []
+    chosen, lost = [], 0
     for member in (members := cache.builds.tiers.tagged(tag)):
         found = (Chosen(store, record) for store in stores if (record := store.find(*member)))
-        chosen += islice(found, 1)
-    if lost := len(members) - len(chosen):
+        if entry := next(found, None):
+            chosen.append(entry)
+        elif why := cache.builds.notes.read("untracked", member.request):
+            log.warning(
+                "a kernel of the tag %s is left out, since it cannot be stored: %s", tag, why
+            )
+        else:
+            lost += 1
+    if lost:
         raise StoreError(
-            f"{lost:,} of the {len(members):,} entries of the tag {tag} have been evicted; raise "
-            f"max_size if need be, then `kernelcache prune --tag {tag}` and run the program again"
+            f"{lost:,} of the {len(members):,} entries of the tag {tag} were evicted or could not "
+            f"be stored; raise max_size or free some space, then `kernelcache prune --tag {tag}` "
+            "and run the program again"
         )
     return chosen
 

@@ -215,8 +215,9 @@ class BuildCache:
             raise StoreError(f"cannot work on {store.root}: {error}") from error
 
     def _tag(self, hit: Hit) -> None:
-        """Note in the root that the program used this entry, if it runs under a tag."""
-        if (tag := self.settings.tag) is None or hit.record.kind == "step" or hit.problem:
+        """Under a tag, note that the program used this entry, even if it could not be stored."""
+        tag = self.settings.tag
+        if tag is None or hit.record.kind == "step" or self.tiers.distrust(self.store):
             return
         try:
             if self._tagged is None:
@@ -242,4 +243,5 @@ class BuildCache:
         except OSError as error:
             raise StoreError(f"cannot keep {action.label.name}: {error}; set TMPDIR") from error
         hit.problem = why
+        self._tag(hit)
         return hit

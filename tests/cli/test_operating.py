@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from tests.support import cli, cli_json, environment
-from tests.support.shipping import names, use
+from tests.support import cli, cli_json, environment, value_spec
+from tests.support.shipping import names, open_cache, use
 
 
 def at_a_terminal(*arguments, typed=b""):
@@ -33,6 +33,21 @@ def test_runs_under_a_tag_add_up_and_travel_with_their_layers_entries(root, tmp_
     assert "1 of the 3" in cli("export", tmp_path / "b.kcb", "--tag", "t/1", status=1).stderr
     assert cli_json("prune", "--tag", "t/1")["entries"] == 1 and names() == "cd"
     assert "valid: u" in cli("ls", "--tag", "t/1", status=1).stderr
+
+
+def test_a_tag_is_not_shipped_without_an_entry_that_was_too_large(root, tmp_path):
+    use(root, "t", ["a", "b" * 300_000], max_size="200K")
+    done = cli("export", tmp_path / "b.kcb", "--tag", "t", status=1)
+    assert "1 of the 2 entries of the tag t were evicted or could not be stored" in done.stderr
+    use(root, "t", ["b" * 300_000])
+    assert cli_json("export", tmp_path / "b.kcb", "--tag", "t")["entries"] == 2
+
+
+def test_shipping_a_tag_warns_of_a_build_that_can_never_be_stored(root, tmp_path):
+    use(root, "t", "a")
+    open_cache(root, tag="t").load(value_spec("sizeof(__DATE__)"))
+    done = cli("export", tmp_path / "b.kcb", "--tag", "t")
+    assert "Wrote 1 entry" in done.stdout and "uses __DATE__" in done.stderr
 
 
 def test_prune_asks_at_a_terminal_before_it_empties_the_cache(root):
