@@ -5,7 +5,7 @@ sees the store. The manager runs the plan, and never sees a compiler.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -19,6 +19,7 @@ from kernelcache.adapters.toolchain.roots import Root
 from kernelcache.base import host
 from kernelcache.base.hashes import join
 from kernelcache.base.stamps import Watch
+from kernelcache.base.structs import struct
 from kernelcache.cache.action import Action, Inputs, Label, Library
 from kernelcache.errors import ToolchainError
 from kernelcache.spec import KernelSpec
@@ -51,19 +52,22 @@ class InProcessAdapter(_Adapter, Protocol):
 Adapter = LibraryAdapter | InProcessAdapter
 
 
-@dataclass
+@struct
 class Loaded:
     """A backend's own object, and the way to get a kernel from it."""
 
     native: object
     kernel: Callable[[str], Any]
     """Raises AttributeError for a name that it lacks."""
+    make_native: Callable[[], object] | None = None
+    """Gives the object in place of `native`, where making it is slow and seldom needed."""
 
 
-@dataclass(kw_only=True)
+@struct
 class Plan(Step):
     """A kernel that is stored."""
 
+    _: KW_ONLY
     units: Sequence[Unit]
     load: Callable[[Library], Loaded]
     """Raises LoadError for a binary that this machine cannot use."""
@@ -71,14 +75,14 @@ class Plan(Step):
     """Helper kernels that `load` uses if they are cached. `KernelCache.build` stores them too."""
 
 
-@dataclass(kw_only=True)
+@struct
 class MemoryPlan(Action):
     """A kernel that is compiled in the process and never touches the disk."""
 
     compile: Callable[[], tuple[Loaded, Inputs]]
 
 
-@dataclass(kw_only=True)
+@struct
 class Needs:
     """What a backend asks of the machine and its tools, whatever the source. See `Action`."""
 
@@ -99,13 +103,11 @@ class Needs:
         """A copy with the target's architectures. Only "this device" accepts other ones."""
         abi, compatible = platform.abi(target)
         accepted = compatible if target.device is not None else {}
-        obstacle = partial(platform.obstacle, target)
-        return replace(
-            self, abi=self.abi | abi, compatible=self.compatible | accepted, obstacle=obstacle
-        )
+        fits = (self.abi | abi, self.compatible | accepted, partial(platform.obstacle, target))
+        return Needs(self.roots, self.toolchain, self.missing_tool, *fits)
 
 
-@dataclass
+@struct
 class Request:
     """A spec with its target and backend resolved, and its sources read and hooked."""
 
@@ -166,7 +168,7 @@ class Request:
         return {Root.INCLUDE.at(i): str(path) for i, path in enumerate(self.spec.include_dirs)}
 
 
-@dataclass(frozen=True)
+@struct
 class Context(ToolContext):
     """What a cache lends to its backends."""
 

@@ -1,12 +1,11 @@
 """The spec that a pickled module travels as."""
 
-from dataclasses import dataclass
-
 from kernelcache.adapters.interface import Request
+from kernelcache.base.structs import struct
 from kernelcache.spec import KernelSpec, Source
 
 
-@dataclass(frozen=True)
+@struct
 class Origin:
     """What a module was loaded from."""
 
@@ -36,7 +35,7 @@ class Origin:
                 f"cannot pickle {label.name}: a spec cannot hold the format that the hook "
                 "returned; send the spec, and load it through a cache with that hook"
             )
-        built_in = label.backend in platforms.find(request.target.kind).backends
+        built_in = label.backend in platforms.backends_of(request.target.kind)
         if self.hooked or (built_in and len(units) == len(spec.sources)):
             sources = [Source(unit.name, unit.text, folder=unit.folder) for unit in units]
             spec = spec.replace(source=sources, target=spec.target or request.target.kind)

@@ -93,7 +93,7 @@ class Planner:
         return External(self.context, platform, self.given.get(pair) or self._entry_points()[pair])
 
     def _backend_name(self, kind: str, asked: str) -> str:
-        built_in = platforms.find(kind).backends
+        built_in = platforms.backends_of(kind)
         name = next(iter(built_in), "auto") if asked.lower() == "auto" else asked
         if name in built_in or (kind, name) in self.given:
             return name

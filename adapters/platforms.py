@@ -6,10 +6,9 @@ after the kind, whose `platform.py` sets `PLATFORM` to a subclass of `Platform`.
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from importlib import import_module
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from kernelcache import adapters
 from kernelcache.base.capacity import GIB
@@ -22,8 +21,7 @@ Abi: TypeAlias = tuple[dict[str, str], dict[str, Callable[[str], bool]]]
 """Entries for an action's `abi`, and for its `compatible`."""
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     kind: str
     archs: tuple[str, ...] = ()
     device: int | None = None
@@ -95,6 +93,10 @@ def find(kind: str) -> Platform:
     return _class_of(kind)(kind)
 
 
+def backends_of(kind: str) -> Mapping[str, str]:
+    return _class_of(kind).backends
+
+
 def installed() -> Iterator[Platform]:
     """Every platform, the default one first. Each is imported when its turn comes."""
     yield find(adapters.DEFAULT_KIND)
@@ -108,16 +110,17 @@ def _is_installed(kind: str) -> bool:
 
 
 @lru_cache
-def _class_of(kind: str) -> Callable[[str], Platform]:
+def _class_of(kind: str) -> type[Platform]:
     name = f"{adapters.__name__}.{kind}.platform:PLATFORM"
-    return import_object(name) if _is_installed(kind) else Platform
+    found: type[Platform] = import_object(name) if _is_installed(kind) else Platform
+    return found
 
 
 @lru_cache
 def parse_target(text: str) -> Target:
     """Read a target. An unknown kind is no error here, since adapters can add kinds."""
     text = text.strip().lower()
-    if not find(text.partition(":")[0]).backends:
+    if not backends_of(text.partition(":")[0]):
         text = next(filter(None, (platform.respell(text) for platform in installed())), text)
     kind, _, rest = text.partition(":")
     if rest.isdecimal():

@@ -12,20 +12,21 @@ from kernelcache.adapters.toolchain.texts import clean_text
 from kernelcache.adapters.toolchain.texts import read_text as read_text
 from kernelcache.base.hashes import to_bytes
 from kernelcache.base.stamps import Watch
+from kernelcache.base.structs import struct
 from kernelcache.errors import SpecError
 from kernelcache.spec import KernelSpec, Source
 
 Hook: TypeAlias = Callable[[str, str], "str | tuple[str | bytes, str] | None"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class KeyedAs(Source):
     """A helper's source that keeps the key of an earlier text. Its own text must never change."""
 
     digest: str
 
 
-@dataclass(frozen=True)
+@struct
 class Unit:
     """One source, read and ready to key."""
 

@@ -2,17 +2,21 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from kernelcache.base.structs import struct
 from kernelcache.cache.action import Action, Outputs
 from kernelcache.cache.build_cache import BuildCache
 from kernelcache.cache.hit import Hit
 from kernelcache.store.records import EXTRA, LIBRARY
 
+if TYPE_CHECKING:
+    from kernelcache.base.background import Background
 
-@dataclass(kw_only=True)
+
+@struct
 class Step(Action):
     """An action together with the way to build it."""
 
@@ -20,9 +24,11 @@ class Step(Action):
     """Gets an empty private folder, which outlives any use of the files in it."""
 
 
-@dataclass
+@struct
 class Steps:
     builds: BuildCache
+    in_background: "dict[str, Background]" = field(default_factory=dict)
+    """By request, the steps that this cache began for later builds to use."""
 
     def obtain(self, step: Step, folder: Path) -> Outputs:
         """The step's outputs, stored or else built now, as private files under `folder`."""
@@ -42,8 +48,7 @@ class Steps:
 
     def shared(self, step: Step, *, build: bool) -> Outputs | None:
         """The step's outputs in the store, if they are or can be there. They may be evicted."""
-        if build:
-            found = self.builds.get_or_build(step, step.build, lambda hit: hit)
-        elif not isinstance(found := self.builds.tiers.find_locally(step), Hit):  # type: ignore[assignment]
+        if not (build or isinstance(self.builds.tiers.find_locally(step), Hit)):
             return None
+        found = self.builds.get_or_build(step, step.build, lambda hit: hit)
         return None if found.problem else Outputs(found.library, found.inputs)

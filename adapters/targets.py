@@ -1,6 +1,6 @@
 """Which target a spec asks for."""
 
-import os
+from functools import lru_cache
 
 from kernelcache.adapters import DEFAULT_KIND, platforms
 from kernelcache.spec import KernelSpec
@@ -15,15 +15,24 @@ def examples() -> str:
 
 def kind_by_suffix(spec: KernelSpec) -> str:
     """The kind of target for a spec that names none."""
-    names = (item.name for item in spec.sources if not isinstance(item, str))
-    kinds = (kind_of_file(name.lower(), headers=True) for name in names)
-    return next((kind for kind in kinds if kind not in (None, DEFAULT_KIND)), None) or DEFAULT_KIND
+    for item in spec.sources:
+        kind = None if isinstance(item, str) else kind_of_file(item.name.lower(), headers=True)
+        if kind and kind != DEFAULT_KIND:
+            return kind
+    return DEFAULT_KIND
 
 
 def kind_of_file(name: str, *, headers: bool = False) -> str | None:
     """The platform whose source files have the suffix of `name`."""
-    suffix = os.path.splitext(name)[1]
-    for platform in platforms.installed() if suffix[1:].isalnum() else ():
+    suffix = "." + name.rpartition(".")[2]
+    if "." not in name or not suffix[1:].isalnum():
+        return None
+    return _kind_of_suffix(suffix, headers)
+
+
+@lru_cache(maxsize=64)
+def _kind_of_suffix(suffix: str, headers: bool) -> str | None:
+    for platform in platforms.installed():
         if suffix in platform.suffixes or (headers and suffix in platform.header_suffixes):
             return platform.kind
     return None

@@ -3,7 +3,6 @@
 import time
 
 import numpy as np
-import tvm_ffi  # noqa: F401 - imported here, so that its start is not counted as a load.
 
 import kernelcache as kc
 

@@ -1,4 +1,7 @@
-"""`KernelCache`: from a spec to a loaded kernel. `_load` is that path from top to bottom."""
+"""`KernelCache`: from a spec to a loaded kernel. `_load` is that path from top to bottom.
+
+Every program waits for this file's imports, so the rest is imported where it is used.
+"""
 
 import logging
 import os
@@ -21,23 +24,22 @@ from kernelcache.base.forks import KeyedLocks
 from kernelcache.base.host import working_folder
 from kernelcache.base.stamps import Stamps, Watch
 from kernelcache.cache.build_cache import BuildCache
-from kernelcache.cache.explanations import Explanation
 from kernelcache.cache.hit import Hit
 from kernelcache.errors import KernelCacheError, LoadError, StoreError, ToolchainError
 from kernelcache.memory import Memory, Slot
 from kernelcache.module import CacheInfo, Module
 from kernelcache.settings import read_settings
 from kernelcache.spec import KernelSpec
-from kernelcache.store import upkeep, verification
-from kernelcache.store.eviction import Removed
 from kernelcache.store.files import Damaged
-from kernelcache.store.records import LIBRARY
-from kernelcache.store.upkeep import Entry, Selection
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
     from kernelcache.base.threads import Pool
+    from kernelcache.cache.explanations import Explanation
+    from kernelcache.store.eviction import Removed
+    from kernelcache.store.upkeep import Entry, Selection
+    from kernelcache.store.verification import Problem
 
 log = logging.getLogger("kernelcache")
 
@@ -102,7 +104,7 @@ class KernelCache:
 
             if isinstance(plan, Plan):
                 loaded, hit = self._obtain(plan, partial(self._open, plan), self.settings.on_miss)
-                record, inputs, path = hit.record, hit.inputs, hit.path(LIBRARY)
+                record, inputs, path = hit.record, hit.inputs, hit.library.path
                 record_path = self.builds.store.record_path(record)
                 info = CacheInfo(record.key, record.target, record.backend, hit.origin, path)
             else:
@@ -136,7 +138,7 @@ class KernelCache:
         try:
             return plan.load(hit.library), hit
         except LoadError as error:
-            if hit.store.is_noexec():  # Another build would not load either.
+            if hit.store.noexec:  # Another build would not load either.
                 raise LoadError(f"{error}; {hit.store.noexec_advice()}") from error
             if all(hit.path(name).exists() for name in hit.record.files):
                 raise
@@ -157,8 +159,10 @@ class KernelCache:
             failed.set_exception(error)
             return failed
 
-    def build(self, spec: KernelSpec) -> Entry:
+    def build(self, spec: KernelSpec) -> "Entry":
         """Store the kernel without loading it, which needs no device. Raises if it cannot."""
+        from kernelcache.store.upkeep import Entry
+
         if isinstance(plan := self.plan(spec), MemoryPlan):
             raise StoreError(
                 f"there is nothing to store for {plan.label.name}: the {plan.label.backend} "
@@ -191,8 +195,10 @@ class KernelCache:
                 log.info("%s is not stored: %s", spec.name, error)
         return [hit for hit in found if isinstance(hit, Hit)]
 
-    def explain(self, spec: KernelSpec) -> Explanation:
+    def explain(self, spec: KernelSpec) -> "Explanation":
         """Whether `load` would hit, and otherwise what differs from the nearest entry."""
+        from kernelcache.cache.explanations import Explanation
+
         plan = self.planner.plan(spec, Watch())
         if slot := self._memory.match(plan, self._stamps_for(plan)):
             return Explanation(True, "in memory", slot.module.cache_info.key)
@@ -214,8 +220,10 @@ class KernelCache:
         key: str | None = None,
         internal: bool = False,
         progress: Progress = None,
-    ) -> list[Entry]:
+    ) -> "list[Entry]":
         """The root's kernels, most recently used first. `internal` adds objects and helpers."""
+        from kernelcache.store import upkeep
+
         with self.builds.whole_root() as store:
             return upkeep.entries(store, selection(name, target, backend, key), internal, progress)
 
@@ -227,10 +235,12 @@ class KernelCache:
         unused_since: float | str | timedelta | datetime | None = None,
         dry_run: bool = False,
         progress: Progress = None,
-    ) -> Removed:
+    ) -> "Removed":
         """Remove entries built more than `older_than` ago, those not used since `unused_since`
         (a moment, or a duration ago), then the least recently used, down to `max_size`.
         """
+        from kernelcache.store import upkeep
+
         limit = self.settings.max_size if max_size is None else max_size
         with self.builds.whole_root() as store:
             return upkeep.prune(store, limit, older_than, unused_since, dry_run, progress)
@@ -244,18 +254,20 @@ class KernelCache:
         key: str | None = None,
         dry_run: bool = False,
         progress: Progress = None,
-    ) -> Removed:
+    ) -> "Removed":
         """Remove all entries or those that match, and forget memory. Loaded modules still work."""
+        from kernelcache.store import upkeep
+
         with self.builds.whole_root() as store:
             removed = upkeep.clear(store, selection(name, target, backend, key), dry_run, progress)
         if not dry_run:
             self._memory.clear()
         return removed
 
-    def verify(
-        self, *, repair: bool = False, progress: Progress = None
-    ) -> list[verification.Problem]:
+    def verify(self, *, repair: bool = False, progress: Progress = None) -> "list[Problem]":
         """Hash every file of the root, and list what is damaged. `repair` removes it."""
+        from kernelcache.store import verification
+
         with self.builds.whole_root() as store:
             return verification.verify(store, repair=repair, progress=progress)
 
@@ -289,8 +301,10 @@ class KernelCache:
 
 def selection(
     name: str | None, target: str | None, backend: str | None, key: str | None
-) -> Selection:
+) -> "Selection":
     """A selection whose target is spelled as entries spell it."""
+    from kernelcache.store.upkeep import Selection
+
     return Selection(name, target and str(targets.parse(target)), backend, key)
 
 

@@ -1,7 +1,6 @@
 """What `load` returns."""
 
 import sys
-from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -11,9 +10,10 @@ from kernelcache.adapters.calls import tokens
 from kernelcache.adapters.calls.kernel import Portable, dynamo_is_tracing
 from kernelcache.adapters.interface import Loaded
 from kernelcache.adapters.origin import Origin
+from kernelcache.base.structs import frozen_struct
 
 
-@dataclass(frozen=True)
+@frozen_struct
 class CacheInfo:
     key: str
     target: str
@@ -39,7 +39,8 @@ class Module:
 
     def unwrap(self) -> Any:
         """The adapter's own object."""
-        return self.__loaded.native
+        loaded = self.__loaded
+        return loaded.make_native() if loaded.make_native else loaded.native
 
     def __getitem__(self, name: str) -> Any:
         if "torch._dynamo" in sys.modules and (traced := self.__traced(name)):

@@ -6,22 +6,22 @@ One small parser per setting serves all three, since a hit must not pay for impo
 import logging
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 from kernelcache.base.messages import suggest
 from kernelcache.base.quantities import parse_duration, parse_size
+from kernelcache.base.structs import frozen_struct
 from kernelcache.base.text import decode
 from kernelcache.errors import SpecError
 
 _SCHEMES = "s3|gs|az|https?|file"
 
 
-@dataclass(frozen=True)
+@frozen_struct
 class Settings:
     root: Path
     max_size: int = 10 * 1024**3
@@ -53,7 +53,8 @@ def _path(value: object, base: Path) -> Path:
 
 
 def _root(value: object, base: Path) -> Path:
-    if re.match(rf"({_SCHEMES}):/", str(value), re.IGNORECASE):
+    scheme, is_url, _ = str(value).partition(":/")
+    if is_url and re.fullmatch(_SCHEMES, scheme, re.IGNORECASE):
         raise ValueError("a cache's root is a folder; give a URL as remote (KERNELCACHE_REMOTE)")
     return _path(value, base)
 
@@ -173,12 +174,20 @@ def variable(name: str) -> str:
 
 
 def config_path() -> Path:
-    return Path(_user_folder(platformdirs.user_config_dir), "config.toml")
+    return Path(user_folder("config"), "config.toml")
 
 
-def _user_folder(find: Callable[[str], str]) -> str:
+def user_folder(kind: str) -> str:
+    """Our folder in the user's `config` or `cache` folder."""
+    # Importing platformdirs would be a fifth of our start, so the usual case does without it.
+    in_home = os.path.join(os.environ.get("HOME", ""), f".{kind}")
+    usual = os.environ.get(f"XDG_{kind.upper()}_HOME") or in_home
+    if sys.platform == "linux" and usual.startswith("/") and usual == usual.strip():
+        return os.path.join(usual, "kernelcache")
+    import platformdirs
+
     try:
-        folder = find("kernelcache")
+        folder: str = getattr(platformdirs, f"user_{kind}_dir")("kernelcache")
     except RuntimeError:
         folder = ""
     # With no HOME and a user id that has no name, there is no such folder. The stand-in cannot be
@@ -209,7 +218,7 @@ def read_settings(arguments: Mapping[str, object], environ: Mapping[str, str]) -
         except (ValueError, OverflowError) as error:
             raise SpecError(f"bad {name} in {origin}: {error}") from None
     if "root" not in values:
-        values["root"] = Path(_user_folder(platformdirs.user_cache_dir))
+        values["root"] = Path(user_folder("cache"))
     return Settings(**values)
 
 

@@ -23,9 +23,10 @@ from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
+from kernelcache.base.forks import cached_property
 from kernelcache.base.hashes import Key, RequestId
 from kernelcache.base.host import is_noexec, mount_of
-from kernelcache.base.stamps import hash_file
+from kernelcache.base.stamps import hash_file, stamp
 from kernelcache.errors import StoreError
 from kernelcache.store import files
 from kernelcache.store.files import Damaged
@@ -90,7 +91,9 @@ class Store:
             return None
         return f"{self.root} {'holds no cache' if os.path.isdir(self.root) else 'does not exist'}"
 
-    def is_noexec(self) -> bool:
+    @cached_property
+    def noexec(self) -> bool:
+        """Ask only once the store exists."""
         return is_noexec(self.top)
 
     def noexec_advice(self) -> str:
@@ -256,23 +259,16 @@ class Store:
 
     def read(self, path: str) -> RecordFile | None:
         """The record at `path`, or None if there is no such file."""
-        size, last_used = 0, 0.0
         try:
-            status = os.stat(path)
-            size, last_used = status.st_size, status.st_mtime
-            record = Record.decode(files.read(path, MAX_RECORD_BYTES))
+            data, status = files.read_with_status(path, MAX_RECORD_BYTES)
+            record = Record.decode(data)
             if self.record_path(record) != path:
                 raise Damaged("it describes another entry")
         except FileNotFoundError:
             return None
         except (OSError, Damaged) as error:
             problem = f"record {os.path.basename(path)[:12]}: {getattr(error, 'strerror', error)}"
-            return RecordFile(
-                path,
-                size,
-                last_used,
-                None,
-                problem,
-                getattr(error, "errno", None) not in _NOT_A_FILE,
-            )
-        return RecordFile(path, size, last_used, record)
+            size, _, changed_ns, _ = stamp(path) or (0, 0, 0, 0)
+            unreadable = getattr(error, "errno", None) not in _NOT_A_FILE
+            return RecordFile(path, size, changed_ns / 1e9, None, problem, unreadable)
+        return RecordFile(path, status.st_size, status.st_mtime, record)

@@ -44,15 +44,19 @@ def unseal(data: bytes) -> Any:
 
 def read(path: str, limit: int) -> bytes:
     """Raises OSError, or Damaged past `limit`. A FIFO in a file's place does not block it."""
+    return read_with_status(path, limit)[0]
+
+
+def read_with_status(path: str, limit: int) -> tuple[bytes, os.stat_result]:
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
-        size = os.fstat(descriptor).st_size
-        if size > limit:
+        status = os.fstat(descriptor)
+        if (size := status.st_size) > limit:
             raise Damaged(f"its {size:,} bytes are over the limit of {limit:,}")
         data = os.read(descriptor, size)
         while len(data) < size and (more := os.read(descriptor, size - len(data))):
             data += more
-        return data
+        return data, status
     finally:
         os.close(descriptor)
 

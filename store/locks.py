@@ -54,6 +54,10 @@ def build_lock(store: Store, name: str, what: str) -> Iterator[None]:
                 lock.release()
 
 
+def is_held(store: Store, name: str) -> bool:
+    return files.is_locked(f"{store.locks}/{name}.lock")
+
+
 def _acquire(store: Store, base: str, what: str) -> "BaseFileLock | None":
     import filelock
 

@@ -9,14 +9,14 @@ from hashlib import sha256
 from typing import Any
 
 from kernelcache.base.hashes import to_bytes
-from kernelcache.store import eviction, files
+from kernelcache.store import files
 from kernelcache.store.disk import Store
 from kernelcache.store.files import Damaged
 
 _MAX_NOTE_BYTES = 64 * 1024**2
 # About 500 events; summing them takes under a millisecond.
 _FOLD_COUNTERS_AT = 16 * 1024
-_COUNT = re.compile(rb"([a-z_.]+)=(\d{1,18})(?=\s)")
+_COUNT = rb"([a-z_.]+)=(\d{1,18})(?=\s)"
 
 
 class LocalNotes:
@@ -35,6 +35,8 @@ class LocalNotes:
         return None
 
     def write(self, topic: str, name: str, value: Any) -> None:
+        from kernelcache.store import eviction
+
         if self._allowed():
             with suppress(OSError):
                 self._store.prepare()
@@ -81,6 +83,6 @@ class LocalNotes:
 def _sum(path: str) -> Counter[str]:
     totals: Counter[str] = Counter()
     with suppress(OSError, Damaged):
-        for name, count in _COUNT.findall(files.read(path, _MAX_NOTE_BYTES)):
+        for name, count in re.findall(_COUNT, files.read(path, _MAX_NOTE_BYTES)):
             totals[name.decode()] += int(count)
     return totals

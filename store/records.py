@@ -14,11 +14,12 @@ A blob is written as [name, size]. Readers ignore fields that they do not know.
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from hashlib import sha256
 from typing import Any, NamedTuple
 
 from kernelcache.base.hashes import Key, RequestId, entry_key
+from kernelcache.base.structs import frozen_struct
 from kernelcache.store.files import Damaged, seal, unseal
 
 # A record is about 1 KiB, since lists of inputs live in blobs. Only metadata can grow one.
@@ -62,7 +63,7 @@ class Blob(NamedTuple):
         return Damaged(f"blob {self.name[:12]}: {error.strerror}")
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen_struct
 class Record:
     key: Key
     request: RequestId
@@ -99,9 +100,7 @@ class Record:
             values["files"][LIBRARY]
         except (KeyError, TypeError, AttributeError) as error:
             raise Damaged(f"it is not a record: {error!r}") from None
-        record = object.__new__(cls)  # Skips a frozen class's slow constructor.
-        record.__dict__.update(values)
-        return record
+        return cls(**values)
 
 
 _FIELDS = [field.name for field in fields(Record)]

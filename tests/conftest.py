@@ -47,6 +47,13 @@ def cxx(tmp_path, monkeypatch):
     return compiler
 
 
+@pytest.fixture
+def precompiling_at_once(monkeypatch):
+    """The second kernel with an opening precompiles it, and waits for that."""
+    monkeypatch.setattr("kernelcache.adapters.shared_library.precompiled._HABIT", 2)
+    monkeypatch.setattr("kernelcache.base.capacity.Capacity.has_room", lambda *_: False)
+
+
 @pytest.fixture(autouse=True)
 def no_real_cloud(monkeypatch):
     servers.point_clouds_at(f"http://{servers.HOST}:{servers.free_ports(1)[0]}", monkeypatch)

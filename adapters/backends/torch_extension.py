@@ -3,20 +3,20 @@
 Only a load imports torch.
 """
 
-import os
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
-from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader, ModuleSpec, PathFinder
+from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader, ModuleSpec
 from importlib.util import module_from_spec
-from types import BuiltinFunctionType, ModuleType
+from types import BuiltinFunctionType
 from typing import Any
 
 from kernelcache.adapters import DEFAULT_KIND
 from kernelcache.adapters.calls.kernel import Kernel, Traits, Writes
 from kernelcache.adapters.interface import Loaded, Needs, Plan, Request
+from kernelcache.adapters.packages import find_package, read_constants
 from kernelcache.adapters.platforms import Target
 from kernelcache.adapters.shared_library.backend import NativeBackend
 from kernelcache.adapters.shared_library.recipe import Glue, Sdk
@@ -26,6 +26,7 @@ from kernelcache.adapters.toolchain.lexer import mentioned
 from kernelcache.base.capacity import GIB
 from kernelcache.base.forks import cached_property
 from kernelcache.base.hashes import digest
+from kernelcache.base.structs import struct
 from kernelcache.cache.action import Library
 from kernelcache.errors import LoadError, SpecError, ToolchainError, Unloadable
 
@@ -37,7 +38,7 @@ _HEADER = "#include <torch/extension.h>\n"
 _NAMESPACE = re.compile(r"\b(?:STABLE_)?TORCH_LIBRARY(?:_FRAGMENT|_IMPL)?\s*\(\s*(\w+)")
 
 
-@dataclass(frozen=True)
+@struct
 class _Torch:
     folder: str
     version: str
@@ -121,13 +122,10 @@ def _hiding() -> list[str]:
 
 
 def _find_torch() -> _Torch:
-    spec = getattr(sys.modules.get("torch"), "__spec__", None) or PathFinder.find_spec("torch")
-    if spec is None or spec.origin is None:
+    if (folder := find_package("torch")) is None:
         raise ToolchainError(f"the torch_extension backend needs torch; {_ADVICE}")
-    folder = os.path.dirname(spec.origin)
     try:
-        with open(f"{folder}/version.py", encoding="utf-8") as file:
-            values = dict(re.findall(r"""(?m)^(\w++)[^=\n]*= ['"](.*)['"]""", file.read()))
+        values = read_constants(f"{folder}/version.py")
         with open(f"{folder}/utils/cpp_extension.py", "rb") as builder:
             standard = re.search(rb"""-fPIC['"], ['"]-std=(c\+\+\d+)""", builder.read())
         return _Torch(
@@ -150,8 +148,12 @@ def _binding_unit(units: Sequence[Unit], names: Sequence[str]) -> int:
     return ranks.index(max(ranks))
 
 
-def load_library(path: str, name: str) -> Any:
-    """The Python module `name` if the library holds it, or else `torch.ops`."""
+def load_library(path: str, name: str, *, under_own_name: bool = False) -> Any:
+    """The Python module `name` if the library holds it, or else `torch.ops`.
+
+    pybind11 answers a name that it has seen with the module that it made then. So the module is
+    loaded under a name made from its path, unless `under_own_name` says that `name` is free.
+    """
     import ctypes
 
     import torch
@@ -160,23 +162,19 @@ def load_library(path: str, name: str) -> Any:
         opened = ctypes.CDLL(path)
     except OSError as error:
         raise Unloadable(f"cannot load the extension {name}: {error}") from error
+    # Python finds the init function by the last part alone.
+    known_as = name if under_own_name else f"kernelcache_{digest({'path': path})[:16]}.{name}"
     try:
-        if hasattr(opened, f"PyInit_{name}"):
-            return _import(path, name)
-        torch.ops.load_library(path)
+        if not hasattr(opened, f"PyInit_{name}"):
+            torch.ops.load_library(path)
+            return torch.ops
+        loader = ExtensionFileLoader(known_as, path)
+        (spec := ModuleSpec(known_as, loader, origin=path)).has_location = True
+        module = module_from_spec(spec)
+        module.__name__ = name
+        loader.exec_module(module)
     except (ImportError, OSError) as error:
         raise LoadError(f"cannot load the extension {name}: {error}") from error
-    return torch.ops
-
-
-def _import(path: str, name: str) -> ModuleType:
-    # pybind11 answers a name that it has seen with the module that it made then. Python finds the
-    # init function by the last part alone.
-    unique = f"kernelcache_{digest({'path': path})[:16]}.{name}"
-    loader = ExtensionFileLoader(unique, path)
-    module = module_from_spec(ModuleSpec(unique, loader, origin=path))
-    module.__name__, module.__file__ = name, path
-    loader.exec_module(module)
     return module
 
 

@@ -1,18 +1,17 @@
-"""The `tvm_ffi` backend. Only a load imports tvm-ffi, and with it torch."""
+"""The `tvm_ffi` backend. calls/tvm_library.py says when it imports tvm-ffi, and with it torch."""
 
 import os
-import re
-import sys
 from collections.abc import Callable, Sequence
-from functools import cache
-from importlib.machinery import PathFinder
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from kernelcache.adapters.calls.kernel import Kernel, Traits
+from kernelcache.adapters.calls.kernel import Kernel, Traits, Writes
 from kernelcache.adapters.calls.pointers import ptr
-from kernelcache.adapters.calls.symbols import symbol_of, unloadable
+from kernelcache.adapters.calls.symbols import symbol_of
 from kernelcache.adapters.calls.tensors import check_call
+from kernelcache.adapters.calls.tvm_library import ADVICE, TvmLibrary, open_core
 from kernelcache.adapters.interface import Loaded, Request
+from kernelcache.adapters.packages import find_package, read_constants
 from kernelcache.adapters.shared_library.backend import (
     BINDING_ABI,
     BINDING_COMPATIBLE,
@@ -20,16 +19,18 @@ from kernelcache.adapters.shared_library.backend import (
 )
 from kernelcache.adapters.shared_library.recipe import Glue, Sdk
 from kernelcache.base import host
+from kernelcache.base.forks import cached_property
+from kernelcache.base.versions import parse_version
 from kernelcache.cache.action import Library
 from kernelcache.errors import ToolchainError
 
 if TYPE_CHECKING:
     from kernelcache.adapters.calls.tvm_calls import Signature
 
-_ADVICE = "run `pip install apache-tvm-ffi`, or pass backend='ctypes'"
-
 
 class TvmFfi(NativeBackend):
+    _has_core = False
+
     def describe(self) -> str:
         return f"{super().describe()}, {self.sdk.abi['tvm_ffi']}"
 
@@ -39,32 +40,24 @@ class TvmFfi(NativeBackend):
         return for_tvm_ffi(request)
 
     def load(self, request: Request, library: Library) -> Loaded:
-        try:
-            import tvm_ffi
-        except ImportError as error:
-            raise ToolchainError(f"cannot import tvm_ffi ({error}); {_ADVICE}") from error
-        tvm_ffi.register_error("OverflowError", OverflowError)  # It would become a RuntimeError.
-        try:
-            module = tvm_ffi.load_module(str(library.path))
-        except RuntimeError as error:
-            raise unloadable(library.path, error) from error
+        if not self._has_core:
+            open_core(self.sdk.library_dirs["tvm_ffi_lib"])
+            self._has_core = True
+        shared = TvmLibrary(str(library.path))
         bound = request.spec.functions  # The library may export more by itself.
 
         def kernel(name: str) -> Any:
-            function = module.get_function(symbol_of(name))
-            call = _caller(function, name) if name in bound else function
+            function = _Function(shared, name)
+            traits = Traits(name, function.effects)
+            if name in bound:
+                checked = traits.traceable(self.checked(name, function.call, function.signature))
+                if direct := shared.direct(name, checked, function.call):
+                    return Kernel(direct, traits)
+            exported = function.exported  # Raises AttributeError.
+            call = function.call if name in bound else exported
+            return Kernel(traits.traceable(self.checked(name, call, function.signature)), traits)
 
-            @cache
-            def signature() -> "Signature":
-                from kernelcache.adapters.calls.tvm_calls import Signature
-
-                return Signature(module, name)
-
-            traits = Traits(name, lambda: signature().effects())
-            checked = traits.traceable(self.checked(name, call, signature))
-            return Kernel(_direct(module, name, checked, call), traits)
-
-        return Loaded(module, kernel)
+        return Loaded(None, kernel, lambda: shared.module)
 
     def checked(
         self, name: str, call: Callable[..., Any], signature: Callable[[], "Signature"]
@@ -99,44 +92,47 @@ class TvmFfi(NativeBackend):
 
 
 def package_folder() -> str:
-    spec = getattr(sys.modules.get("tvm_ffi"), "__spec__", None) or PathFinder.find_spec("tvm_ffi")
-    if spec is None or spec.origin is None:
-        raise ToolchainError(f"the tvm_ffi backend needs tvm-ffi; {_ADVICE}")
-    return os.path.dirname(spec.origin)
+    if (folder := find_package("tvm_ffi")) is None:
+        raise ToolchainError(f"the tvm_ffi backend needs tvm-ffi; {ADVICE}")
+    return folder
 
 
 def _version(package: str) -> str:
-    try:
-        with open(os.path.join(package, "_version.py"), "rb") as file:
-            match = re.search(rb"""version = ['"](\d+\.\d+\.\d+)""", file.read())
-    except OSError:
-        match = None
-    if match is None:
-        raise ToolchainError(f"the tvm-ffi in {package} has no version; {_ADVICE}")
-    return match[1].decode()
+    with suppress(OSError, KeyError):
+        numbers = parse_version(read_constants(f"{package}/_version.py")["version"], 3)
+        if len(numbers) == 3:
+            return ".".join(map(str, numbers))
+    raise ToolchainError(f"the tvm-ffi in {package} has no version; {ADVICE}")
 
 
-def _caller(function: Any, name: str) -> Callable[..., Any]:
-    """Calls a function of our binding through tvm-ffi."""
+class _Function:
+    """The calls of one function that go through the `tvm_ffi` package, which the first imports."""
 
-    def call(*args: Any) -> Any:
+    def __init__(self, library: TvmLibrary, name: str) -> None:
+        self._library, self._name = library, name
+
+    @cached_property
+    def exported(self) -> Any:
+        return self._library.module.get_function(symbol_of(self._name))
+
+    def call(self, *args: Any) -> Any:
+        """For a function of our binding."""
         try:
-            return function(*args)
+            return self.exported(*args)
         except (BufferError, OverflowError, TypeError) as error:
             from kernelcache.adapters.calls.tvm_calls import second_try
 
-            return second_try(function, name, args, error)
+            return second_try(self.exported, self._name, args, error)
 
-    return call
+    def signature(self) -> "Signature":
+        return self._signature
 
+    def effects(self) -> Writes | str:
+        return self._signature.effects()
 
-def _direct(module: Any, name: str, checked: Any, unchecked: Any) -> Any:
-    """The function of direct.h, where the library has one. It hands rare calls to `checked`."""
-    try:
-        offer = module.get_function(f"kernelcache_direct2_{symbol_of(name)}")
-    except AttributeError:
-        return checked
-    made, fallbacks = [checked], (checked, _caller(offer, name), unchecked)
-    offer.release_gil = False
-    offer(id(made), id(fallbacks))
-    return made[-1]
+    @cached_property
+    def _signature(self) -> "Signature":
+        module = self._library.module
+        from kernelcache.adapters.calls.tvm_calls import Signature
+
+        return Signature(module, self._name)

@@ -34,7 +34,7 @@ def binding_advice(log: str) -> str:
     )
 
 
-def unloadable(path: object, error: Exception) -> Unloadable:
+def unloadable(path: object, error: object) -> Unloadable:
     advice = "; if it links a library of yours, add -Wl,-rpath,FOLDER to link_flags"
     lacks_library = re.search("cannot open shared object|Library not loaded", str(error))
     return Unloadable(f"cannot load {path}: {error}{advice if lacks_library else ''}")

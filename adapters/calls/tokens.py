@@ -5,7 +5,6 @@ kernel in another process. Live modules of one request, such as before and after
 edited, are numbered.
 """
 
-from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -17,9 +16,12 @@ _kept: dict[str, Any] = {}
 
 
 def assign(module: object, request: str) -> str:
+    token, number = request[:16], 0
     with _assigning.hold(request):
-        tokens = (request[:16] + (f".{number}" if number else "") for number in count())
-        return next(token for token in tokens if _modules.setdefault(token, module) is module)
+        while _modules.setdefault(token, module) is not module:
+            number += 1
+            token = f"{request[:16]}.{number}"
+    return token
 
 
 def keep(token: str) -> Any:

@@ -4,7 +4,6 @@ The binding's half of this is in arguments.h.
 """
 
 import ctypes
-import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from numbers import Integral
@@ -18,6 +17,7 @@ from kernelcache.adapters.calls.kernel import Writes
 from kernelcache.adapters.calls.pointers import bare_address, is_array, ptr
 from kernelcache.adapters.calls.symbols import symbol_of
 from kernelcache.adapters.calls.tensors import torch_type
+from kernelcache.adapters.calls.tvm_library import unsigned_result
 from kernelcache.base.forks import cached_property
 
 _NOTES_FOLLOW = 0x6B636E6F746573
@@ -26,7 +26,6 @@ _UNKNOWN = (
     "its parameters are unknown, since the source exports it by itself, or an earlier release of "
     "kernelcache built it"
 )
-_UNSIGNED_RESULT = re.compile(r": the result (\d+) does not fit in int64")
 
 
 Locate = Callable[[Code, Any, str], int]
@@ -119,9 +118,7 @@ def second_try(function: Any, name: str, args: Sequence[object], error: Exceptio
             )
         except Exception as second:  # noqa: BLE001 - raised below, without the first as its context.
             error = second
-    if isinstance(error, OverflowError) and (result := _UNSIGNED_RESULT.search(str(error))):
-        return int(result[1])
-    raise error from None
+    return unsigned_result(error)
 
 
 def _stand_in(arg: Any, where: str) -> tuple[object, str]:

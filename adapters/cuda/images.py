@@ -1,6 +1,7 @@
 """A stored cubin or PTX, loaded into each context on first use there."""
 
 import ctypes
+import sys
 from typing import Any, NamedTuple
 
 from kernelcache.adapters.cuda.architectures import CudaArch
@@ -9,6 +10,7 @@ from kernelcache.adapters.cuda.platform import Cuda
 from kernelcache.base.forks import KeyedLocks
 from kernelcache.cache.action import Library
 from kernelcache.errors import LoadError, Unloadable
+from kernelcache.store import files
 
 _MAX_DYNAMIC_SHARED, _ALLOW_LARGE_CLUSTERS = 8, 14  # CUfunction_attribute
 
@@ -26,7 +28,7 @@ class Images:
         self._kernels: dict[str, dict[str, Any]] = library.metadata["kernels"]
         paths = {library.metadata["main"]: library.path, **library.extras}
         try:
-            self._images = {arch: path.read_bytes() for arch, path in paths.items()}
+            self._images = {arch: files.read(str(at), sys.maxsize) for arch, at in paths.items()}
         except OSError as error:
             raise Unloadable(f"cannot read {error.filename}: {error.strerror}") from error
         self._modules: dict[tuple[int, int], int] = {}

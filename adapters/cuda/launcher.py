@@ -8,6 +8,7 @@ from typing import Any
 from kernelcache.adapters.calls import tensors
 from kernelcache.adapters.calls.kernel import Kernel, Traits
 from kernelcache.adapters.calls.pointers import ptr
+from kernelcache.adapters.cuda.driver import Driver
 from kernelcache.adapters.cuda.images import Images
 from kernelcache.adapters.cuda.kernels import DeviceKernel
 from kernelcache.adapters.interface import Context
@@ -39,24 +40,30 @@ _OBJECT = ctypes.py_object
 
 
 class Launcher:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, driver: Driver) -> None:
         self._context = context
+        self._calls = tuple(map(driver.address, _CALLS))
 
     def kernel(self, images: Images, name: str) -> Kernel:
-        kernel, library = DeviceKernel(images, name), self._library
+        kernel, library, calls = DeviceKernel(images, name), self._library, self._calls
         traits = Traits(name, kernel.effects)
         call = traits.traceable(kernel)
-        calls = tuple(map(images.driver.address, _CALLS))
-        if hasattr(library, "kernelcache_wrap2"):
-            prototype = ctypes.PYFUNCTYPE(_OBJECT, ctypes.c_char_p, *[_OBJECT] * 5)
-            wrap = prototype(("kernelcache_wrap2", library))
-            call = wrap(name.encode(), kernel, call, ptr, calls, tuple(kernel.codes))
+        if self._wrap is not None:
+            call = self._wrap(name.encode(), kernel, call, ptr, calls, tuple(kernel.codes))
         elif library is not None:
             prototype = ctypes.PYFUNCTYPE(_OBJECT, _OBJECT, ctypes.c_char_p, _OBJECT)
             wrap = prototype(("kernelcache_wrap", library))
             launch = wrap(kernel, name.encode(), (*calls[:4], *kernel.codes))
             call = traits.traceable(_guarded(launch, kernel, images))
         return Kernel(call, traits, kernel)
+
+    @cached_property
+    def _wrap(self) -> Any:
+        """None if the launcher is absent, or of binding version 1."""
+        if not hasattr(self._library, "kernelcache_wrap2"):
+            return None
+        prototype = ctypes.PYFUNCTYPE(_OBJECT, ctypes.c_char_p, *[_OBJECT] * 5)
+        return prototype(("kernelcache_wrap2", self._library))
 
     @cached_property
     def _library(self) -> Any:

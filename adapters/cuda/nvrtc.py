@@ -1,6 +1,5 @@
 """The `nvrtc` backend: device code to a cubin or PTX on disk, loaded by the driver."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from kernelcache.adapters.calls.symbols import check_function_names
@@ -79,9 +78,11 @@ class Nvrtc(Backend):
             except ToolchainError as error:
                 self._chosen[target] = error
         if isinstance(chosen := self._chosen[target], ToolchainError):
-            return replace(needs, missing_tool=chosen), None, target
+            needs.missing_tool = chosen
+            return needs, None, target
         compiler, built = chosen
-        return replace(needs, toolchain=compiler.identity, roots=compiler.roots), compiler, built
+        needs.toolchain, needs.roots = compiler.identity, compiler.roots
+        return needs, compiler, built
 
     def _choose(self, target: Target) -> tuple[NvrtcLibrary, Target]:
         """The first NVRTC that the driver can run and that knows the target, and what it builds.
@@ -111,4 +112,4 @@ class Nvrtc(Backend):
 
     @cached_property
     def _launcher(self) -> Launcher:
-        return Launcher(self.context)
+        return Launcher(self.context, self.platform.driver)

@@ -149,7 +149,7 @@ class Cuda(NativePlatform):
                 if listed and arch < min(listed):
                     advice = f"use an older CUDA; for NVRTC 12, {releases.extra((12,))}"
                 raise ToolchainError(f"{name} cannot build for {arch}; {advice}")
-            target = replace(target, archs=(str(older),))
+            target = target._replace(archs=(str(older),))
         archs = ",".join(target.archs)
         if target.device is not None and (
             needed := self._newer_driver(release, archs, target.device)
@@ -171,9 +171,9 @@ class Cuda(NativePlatform):
         self, built: releases.Release, archs: str, device: int | None
     ) -> releases.Release:
         """The driver that a binary needs, if only this one's age keeps it from running here."""
-        images = parse_all(archs)
         if not (built and self.release) or built <= self.release:
             return ()
+        images = parse_all(archs)
         if built[0] == self.release[0] and not any(image.ptx for image in images):
             return ()  # Known without initializing the driver.
         try:

@@ -13,7 +13,7 @@ _DELIMITER = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Part(Unit):
     """One delimited kernel, after whatever its source has before the first delimiter.
 

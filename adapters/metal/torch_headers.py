@@ -1,14 +1,12 @@
 """torch's own Metal headers, such as `c10/metal/utils.h`, which `compile_shader` always finds."""
 
-import os
 import re
-import sys
 from collections.abc import Mapping
 from dataclasses import replace
-from importlib.machinery import PathFinder
 
 from kernelcache.adapters.metal.inliner import inline
 from kernelcache.adapters.metal.options import Options
+from kernelcache.adapters.packages import find_package
 from kernelcache.adapters.sources import Unit
 from kernelcache.adapters.toolchain.input_recorder import InputRecorder
 
@@ -18,8 +16,7 @@ _INCLUDE = re.compile(r'include[ \t(]*+[<"](c10|ATen|torch)/')
 
 def find_root() -> dict[str, str]:
     """torch's include folder as a named root, if torch is installed. Does not import it."""
-    spec = getattr(sys.modules.get("torch"), "__spec__", None) or PathFinder.find_spec("torch")
-    return {_ROOT: f"{os.path.dirname(spec.origin)}/include"} if spec and spec.origin else {}
+    return {_ROOT: f"{folder}/include"} if (folder := find_package("torch")) else {}
 
 
 def inline_all(

@@ -24,7 +24,7 @@ INCLUDE = os.path.join(os.path.dirname(os.path.dirname(os.path.realpath(__file__
 
 # Raise it with any change to how a build runs that can change what it produces. A test holds the
 # hash of the generated text for each version.
-RECIPE_VERSION = "2"
+RECIPE_VERSION = "3"
 # The binding version names what a stored binary and the Python that calls it agree on: exported
 # symbols, type codes and notes. It is in an entry's ABI, so it must fit even with no compiler.
 # Raise it with any change to those, and keep in the set only the older versions that this Python
@@ -79,7 +79,7 @@ class NativeBackend(Backend):
         check_function_names(request.spec.functions)
         flags, (needs, target) = request.read_flags(), self._needs_and_target(request.target)
         request = request.aimed_at(target, needs)
-        if any("=native" in word for word in (*flags.compile, *flags.link)):
+        if "=native" in " ".join([*flags.compile, *flags.link]):
             needs.abi["cpu"] = self._cpu
         keyed = request.keyed(
             needs, flags.roots, flags=join(flags.compile), link_flags=join(flags.link)

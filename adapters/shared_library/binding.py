@@ -37,7 +37,7 @@ class _Export:
 
 
 def for_tvm_ffi(request: Request, prelude: str = "", device_pass: str = "") -> list[Glue]:
-    """`prelude` comes before the binding's header.
+    """`prelude` comes before the runtime's text.
 
     `device_pass` is the macro that a compiler defines while it reads the source again for a device.
     """
@@ -48,15 +48,18 @@ def for_tvm_ffi(request: Request, prelude: str = "", device_pass: str = "") -> l
         if not exports:
             return ""
         if unit.is_c:
-            return prelude + include("direct.h") + "".join(map(_c_entry, exports))
-        bound = prelude + include("binding.h") + "".join(map(_cxx_entry, exports))
+            return include("entry.h") + "".join(map(_c_entry, exports))
+        bound = include("binding.h") + "".join(map(_cxx_entry, exports))
         if not device_pass:
             return bound
         # The device passes skip the binding, but must instantiate the same templates.
         uses = (f"auto kc_use_{export.symbol} = {export.name};\n" for export in exports)
         return f"#ifdef {device_pass}\n{''.join(uses)}#else\n{bound}#endif\n"
 
-    return _glue(request, after)
+    runtime = f"{prelude}#include <kernelcache/types.h>\n#include <kernelcache/direct.h>\n"
+    return [
+        glue._replace(runtime=runtime) if glue.after else glue for glue in _glue(request, after)
+    ]
 
 
 def for_ctypes(request: Request) -> list[Glue]:
@@ -173,16 +176,15 @@ def _c_entry(export: _Export) -> str:
     known = [f"{code} != KC_OTHER" for code in (result, *map("KC_CODE({})".format, likes))]
     plain = " && ".join([f"({result} & KC_KIND) <= KC_SCALAR", *known])
     return (
-        f"KC_EXPORT int __tvm_ffi_{export.symbol}(void* kc_self, const TVMFFIAny* kc_args, "
-        "int32_t kc_count, TVMFFIAny* kc_result) {\n"
+        f"KC_ENTRY_POINT({export.symbol}) {{\n"
         f"{statements}"
         f'  _Static_assert({plain}, "kernelcache cannot bind {export.name}: parameters must be '
         'numbers or pointers to them, and the result a number or void");\n'
         f"  KcCall kc_call = {{{export.labels}, kc_table, -1, -1}};\n"
         f"  KcValue kc_values[{len(likes) + 1}];\n"
-        "  (void)kc_self;\n"
         "  if (kc_unpack(&kc_call, kc_args, kc_count, kc_values)) return -1;\n"
         f"  KC_RETURN({call});\n"
-        f"}}\nKC_SIGNATURE({export.symbol}) {{\n{statements}  KC_RETURN_TABLE(kc_table);\n"
+        f"}}\nKC_ENTRY_POINT(kernelcache_signature_{export.symbol}) {{\n"
+        f"{statements}  return kc_give_table(kc_table, kc_result);\n"
         f'}}\nKC_DIRECT({export.symbol}, "{export.name}", 1)\n'
     )

@@ -1,12 +1,13 @@
 """A whole build: each source to an object, then the link."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from kernelcache.adapters.shared_library import command_lines, linker, objects, precompiled
 from kernelcache.adapters.shared_library.recipe import Glue, Recipe
+from kernelcache.adapters.shared_library.runtime import Runtime
 from kernelcache.adapters.shared_library.translation import Translation
 from kernelcache.adapters.shared_library.workspace import Workspace
 from kernelcache.adapters.steps import Step
@@ -27,14 +28,22 @@ class Builder:
     def build(self, glue: Sequence[Glue], folder: Path) -> Outputs:
         recipe, space = self.recipe, Workspace(self.recipe, folder)
         sources = [Translation(unit, i, glue[i]) for i, unit in enumerate(recipe.request.units)]
-        if len(sources) == 1:
-            compiled, names = [self.compile(space, sources[0])], [objects.OBJECT]
-        else:  # Stored one by one, so that an edit to one source compiles one.
+        jobs: list[Callable[[], Outputs]] = [partial(self.compile, space, sources[0])]
+        if len(sources) > 1:  # Stored one by one, so that an edit to one source compiles one.
             steps = map(self._object_step, sources)
-            compiled = in_parallel([partial(recipe.context.steps.obtain, s, folder) for s in steps])
-            names = [f"kc.{index}.o" for index in range(len(sources))]
-            for name, built in zip(names, compiled, strict=True):
-                built.library.path.rename(folder / name)
+            jobs = [partial(recipe.context.steps.obtain, step, folder) for step in steps]
+        kept = []
+        for runtime in (Runtime(recipe, text) for text in {each.runtime for each in glue} - {""}):
+            if found := runtime.kept(folder):
+                kept.append(found)
+            else:
+                jobs.append(partial(runtime.compile, folder))
+        compiled = [*in_parallel(jobs), *kept]
+        names = [f"kc.{index}.o" for index in range(len(compiled))]
+        for name, built in zip(names, compiled, strict=True):
+            built.library.path.rename(folder / name)
+        if len(sources) > 1:
+            for built in compiled[: len(sources)]:
                 space.commands += built.commands
                 space.log += built.log
         library = self.link(space, names)

@@ -17,6 +17,7 @@ from kernelcache.adapters.toolchain.arguments import (
     words_of,
 )
 from kernelcache.adapters.toolchain.compilers import search
+from kernelcache.adapters.toolchain.flags import SHARED_LIBRARY
 from kernelcache.adapters.toolchain.input_recorder import InputRecorder, Place, below
 from kernelcache.adapters.toolchain.roots import Root, link_name
 from kernelcache.cache.action import Outputs
@@ -24,7 +25,7 @@ from kernelcache.cache.action import Outputs
 LIBRARY = "kernel.so"
 
 _LIBRARY_NAME = re.compile(r"lib(.+)\.(a|so|dylib|tbd)")
-_SHARED = re.compile(r".*\.(so(\.\d+)*|dylib|tbd)")
+_SHARED = re.compile(rf"{SHARED_LIBRARY}|.*\.tbd")
 # Flags that every linker reads alike. With any other flag, a faster linker is not tried.
 _ORDINARY = re.compile(
     r"-[lLOgfm](?!use-ld|lto)|-W(?!l,)|-Wl,(-rpath|--warn-unresolved)|-pthread|[^-].*\.(a|o|so)$|kc\."

@@ -11,6 +11,10 @@ Why the result is the same as without one:
 
 This holds for gcc alone. clang expands macros in pragmas (`#pragma pack(N)`) when it compiles but
 not when it preprocesses. Whatever goes wrong, the kernel is compiled plainly.
+
+Precompiling takes over twice as long as a plain compile. So it runs in the background, on a spare
+job, while kernels go on being compiled plainly. Anyone waits for it only once an opening has proved
+to be a habit: the program's end does, and so does a build where no job is spare.
 """
 
 import logging
@@ -22,21 +26,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from kernelcache.adapters.platforms import expected_memory
 from kernelcache.adapters.shared_library import command_lines, objects, preprocessed
 from kernelcache.adapters.shared_library.recipe import Recipe
 from kernelcache.adapters.shared_library.translation import Translation, quoted
 from kernelcache.adapters.shared_library.workspace import Workspace
 from kernelcache.adapters.steps import Step
 from kernelcache.adapters.toolchain.arguments import parse, words_of
+from kernelcache.base.background import Background
 from kernelcache.base.hashes import digest
-from kernelcache.base.threads import in_parallel
+from kernelcache.base.threads import Scope, in_parallel
 from kernelcache.cache.action import Outputs
-from kernelcache.errors import CompileError
+from kernelcache.errors import CompileError, KernelCacheError
 
 log = logging.getLogger("kernelcache")
 
 # About 0.3 s of parsing. Below it, a header of tens of megabytes saves too little.
 _HEAVY_BYTES = 1_500_000
+# After this many kernels with one opening, waiting has cost as much as the header will.
+_HABIT = 3
 _SOURCE = "kc.unit.cpp"
 _PREPROCESSED = "kc.unit.ii"
 _REST = "kc.after-opening.ii"
@@ -51,9 +59,9 @@ _SEPARABLE_FLAG = re.compile(
 
 
 def compile_cxx(space: Workspace, source: Translation) -> Outputs:
-    """Compile C++, with a precompiled header if another kernel began with the same heavy includes.
+    """Compile C++, with a precompiled header if other kernels began with the same heavy includes.
 
-    The first such kernel is compiled plainly, and leaves a note for the second to find.
+    The first such kernel leaves a note, and the second begins the precompiling.
     """
     recipe = space.recipe
     if not (_may_precompile(recipe) and source.opening.includes):
@@ -64,15 +72,15 @@ def compile_cxx(space: Workspace, source: Translation) -> Outputs:
         built, recorder = objects.compile_plainly(space, source, "c++")
         if recorder.size() > _HEAVY_BYTES:
             notes.write("heavy", includes, True)
-            _Attempt(space, source).is_wanted()
+            _Attempt(space, source).count_kernels()
         return built
 
     attempt = _Attempt(space, source)
-    wanted = attempt.is_wanted()
-    if wanted and (precompiled := attempt.compile()):
+    header = attempt.header()
+    if header and (precompiled := attempt.compile(header)):
         return precompiled
     built = objects.compile_plainly(space, source, "c++")[0]
-    if wanted:  # By now the kernel is known to be good, so the failure was the header's.
+    if header:  # By now the kernel is known to be good, so the failure was the header's.
         attempt.give_up()
     return built
 
@@ -104,7 +112,7 @@ class _Attempt:
 
     def __init__(self, space: Workspace, source: Translation) -> None:
         self._space, self._source, self._recipe = space, source, space.recipe
-        self._recorder = space.recorder()
+        self._steps, self._recorder = space.recipe.context.steps, space.recorder()
         self._texts = source.write(space, _SOURCE, {})
         flags = [*objects.source_flags(space, source), "-fno-working-directory"]
         self._finished = objects.run_compiler(space, "c++", flags, _SOURCE, _PREPROCESSED, "-E")
@@ -121,22 +129,26 @@ class _Attempt:
         }
         self._name = _note_name(self._recipe, **self._parts)
 
-    def is_wanted(self) -> bool:
-        """Whether another kernel had this very opening. If none had, notes that this one has."""
+    def count_kernels(self) -> int:
+        """How many kernels have had this very opening, this one included, up to `_HABIT`."""
         if self._cut is None:
-            return False
-        notes, kernel = self._recipe.context.notes, self._recipe.action.request
-        if seen := notes.read("opening", self._name):
-            return bool(seen["usable"] and seen["by"] != kernel)
-        notes.write("opening", self._name, {"by": kernel, "usable": True})
-        return False
+            return 0
+        notes = self._recipe.context.notes
+        seen = notes.read("openings", self._name) or {"by": [], "usable": True}
+        kernel = self._recipe.action.request
+        if seen["usable"] and len(seen["by"]) < _HABIT and kernel not in seen["by"]:
+            seen["by"].append(kernel)
+            notes.write("openings", self._name, seen)
+        return len(seen["by"])
 
     def give_up(self) -> None:
-        self._recipe.context.notes.write("opening", self._name, {"usable": False})
+        self._recipe.context.notes.write("openings", self._name, {"by": [], "usable": False})
 
-    def compile(self) -> Outputs | None:
-        assert self._cut is not None
-        space, plan = self._space, self._recipe.action
+    def header(self) -> Outputs | None:
+        """The precompiled opening, if it is there or worth waiting for. Else it may be begun."""
+        if (kernels := self.count_kernels()) < 2:
+            return None
+        steps, plan = self._steps, self._recipe.action
         step = Step(
             label=replace(plan.label, name="precompiled header", kind="step"),
             parts=self._parts,
@@ -145,13 +157,35 @@ class _Attempt:
             abi={name: value for name, value in plan.abi.items() if name != "arch"},
             build=self._precompile,
         )
+        if header := self._obtain(step, build=False):
+            return header
+        job = steps.in_background.get(step.request)
+        if not (job and job.running):
+            if steps.builds.is_claimed(step):
+                return None
+            if not Scope.current().capacity.has_room(2, expected_memory(plan.label)):
+                return self._obtain(step, build=True) if kernels >= _HABIT else None
+            what = "a precompiled header, which speeds up later builds"
+            log.info("beginning %s", what)
+            job = Background(what, partial(self._obtain, step, build=True))
+            steps.in_background[step.request] = job
+        job.finish_at_exit = kernels >= _HABIT
+        return None
+
+    def _obtain(self, step: Step, *, build: bool) -> Outputs | None:
+        header = None
         try:
-            header = self._recipe.context.steps.shared(step, build=True)
-        except CompileError as error:
+            header = self._steps.shared(step, build=build)
+        except KernelCacheError as error:
             log.debug("not using a precompiled header: %s", error)
-            return None
-        if header is None:
-            return None
+        stopped = Scope.current().cancelled or self._steps.builds.store.absence()
+        if build and not (header or stopped):
+            self.give_up()
+        return header
+
+    def compile(self, header: Outputs) -> Outputs | None:
+        assert self._cut is not None
+        space = self._space
         # Named by its content, in case a wrapper such as ccache goes by the text alone.
         space.link(link := f"kc.{self._name}.gch", header.library.path)
         # With this pragma, a header that gcc cannot use is an error, and is never passed over.
@@ -180,4 +214,6 @@ class _Attempt:
             space, "c++-header", _compiler_flags(self._recipe), "kc.opening.ii", "kc.opening.gch"
         )
         space.accept(finished, "precompiling headers")
+        if self._steps.builds.store.absence():  # Storing would bring a deleted folder back.
+            raise CompileError("the cache was deleted meanwhile")
         return space.built("kc.opening.gch", space.recorder())

@@ -1,7 +1,7 @@
 """What a build of a shared library is given: by the backend, the platform and the request."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 from kernelcache.adapters.interface import Context, Request
@@ -12,6 +12,7 @@ from kernelcache.adapters.toolchain.flags import Flags
 from kernelcache.adapters.toolchain.host_compiler import find_host_compiler
 from kernelcache.adapters.toolchain.roots import Root
 from kernelcache.base.forks import cached_property
+from kernelcache.base.structs import struct
 from kernelcache.cache.action import Action
 
 
@@ -20,9 +21,11 @@ class Glue(NamedTuple):
 
     before: str = ""
     after: str = ""
+    runtime: str = ""
+    """The source of one more object that the library then needs; see runtime.py."""
 
 
-@dataclass(frozen=True)
+@struct
 class Sdk:
     """The headers and libraries that a backend builds against. Its folders are named roots."""
 
@@ -68,7 +71,7 @@ class NativePlatform(Platform):
         return [argument]
 
 
-@dataclass(frozen=True)
+@struct
 class Recipe:
     context: Context
     request: Request

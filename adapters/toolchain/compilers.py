@@ -8,11 +8,12 @@ for as long as the evidence is unchanged.
 import os
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, field
 
 from kernelcache.base import host
 from kernelcache.base.hashes import digest
 from kernelcache.base.stamps import Notes, Stamps
+from kernelcache.base.structs import struct
 
 # Read by gcc, clang or their linkers, and able to change what they produce.
 HOST_VARIABLES = (
@@ -27,7 +28,7 @@ FOLDER_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH", "LIBRARY_PA
 _ANSWERS_KEPT = 4
 
 
-@dataclass(frozen=True)
+@struct
 class ToolContext:
     """What finding a compiler needs from a cache."""
 
@@ -39,7 +40,7 @@ class ToolContext:
     """The evidence behind the latest answer for each compiler, unless it is incomplete."""
 
 
-@dataclass
+@struct
 class Evidence:
     """What a probe's answer depends on."""
 
@@ -67,7 +68,7 @@ class Evidence:
         )
 
 
-@dataclass(frozen=True)
+@struct
 class Tool:
     """A compiler, as it described itself."""
 

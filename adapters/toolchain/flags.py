@@ -9,7 +9,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from kernelcache.adapters.toolchain.arguments import (
     FILES,
@@ -24,13 +24,15 @@ from kernelcache.adapters.toolchain.roots import Root, link_name
 from kernelcache.adapters.toolchain.texts import read_text
 from kernelcache.base.host import working_folder
 from kernelcache.base.stamps import Watch
+from kernelcache.base.structs import struct
 from kernelcache.errors import SpecError
 
 _TEXT_ROLES = (Role.DEFINE, Role.UNDEFINE, Role.LIBRARY, Role.NAME)
-_FORWARDED_LIST = re.compile(r"(-W[lpa],|-X(?:compiler|linker)[=,]|--\w+-options=)(.*)", re.DOTALL)
+# These patterns are compiled on first use, since most specs have no flags.
+_FORWARDED_LIST = r"(?s)(-W[lpa],|-X(?:compiler|linker)[=,]|--\w+-options=)(.*)"
 _SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".s", ".S")
-_SHARED = re.compile(r".*\.(so(\.\d+)*|dylib)")
-_UNTRACKABLE = re.compile(
+SHARED_LIBRARY = r".*\.(so(\.\d+)*|dylib)"
+_UNTRACKABLE = (
     r"-B(?!static|dynamic|symbolic|no-symbolic|shareable|group)|--?specs|-wrapper|-fplugin|-fpass-plugin|-fmodule|-fcxx-modules|-fprebuilt-module"
     r"|-include-pch|-ivfsoverlay|--config|-fbranch-probabilities|--gcc-toolchain|-iprefix"
     r"|-fprofile-(instr-|sample-)?use($|=(?!.*\.prof(data)?$))|-fauto-profile$|-ccbin|--compiler-bindir"
@@ -39,7 +41,7 @@ _UNTRACKABLE = re.compile(
 _MAX_NESTING = 16
 
 
-@dataclass
+@struct
 class Flags:
     compile: list[str] = field(default_factory=list)
     link: list[str] = field(default_factory=list)
@@ -53,8 +55,9 @@ class Flags:
 def read_flags(flags: Sequence[str], link_flags: Sequence[str], watch: Watch, base: str) -> Flags:
     """Relative paths start from `base`. `watch` then holds while that is the current folder."""
     result = Flags()
-    result.compile = _Rewriter(result, result.compile_files, watch, base).rewrite(flags)
-    result.link = _Rewriter(result, result.link_files, watch, base).rewrite(link_flags)
+    if flags or link_flags:
+        result.compile = _Rewriter(result, result.compile_files, watch, base).rewrite(flags)
+        result.link = _Rewriter(result, result.link_files, watch, base).rewrite(link_flags)
     return result
 
 
@@ -84,7 +87,7 @@ class _Rewriter:
                 raise SpecError(f"remove {word} from the flags: kernelcache chooses the output")
             elif role is Role.DEPFILE and word in WITH_VALUE:
                 next(remaining, None)
-            elif match := _FORWARDED_LIST.fullmatch(word):
+            elif match := re.fullmatch(_FORWARDED_LIST, word):
                 if not word.startswith("-Wp,-M"):
                     rewritten.append(match[1] + self._list(match[2], True))
             elif word and role is not Role.DEPFILE:
@@ -112,7 +115,7 @@ class _Rewriter:
             return self._folder(word)
         if ROLES.get(word) in (*FOLDERS, *FILES):
             return word
-        if _UNTRACKABLE.match(word) or (
+        if re.match(_UNTRACKABLE, word) or (
             word.startswith("@") and os.path.isfile(self._absolute(word[1:]))
         ):
             why = f"the flag {word} makes the compiler read what it does not report"
@@ -144,7 +147,8 @@ class _Rewriter:
             self._watch.add(path)
             return name
         folder, base = os.path.split(path)
-        if _SHARED.fullmatch(base):  # The loader may be told to look for it at this very path.
+        # The loader may be told to look for it at this very path.
+        if re.fullmatch(SHARED_LIBRARY, base):
             return path
         root = self._root(folder)
         self._files.append((root, base))

@@ -5,6 +5,7 @@ import stat
 import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import TypeAlias
 
@@ -54,6 +55,7 @@ class InputRecorder:
         self._inputs = Inputs()
         self._noted: dict[Place, str] = {}
         self._statuses: dict[str, os.stat_result | None] = {}
+        self._real_path = cache(os.path.realpath)
         self._started = started_ns or time.time_ns()
         # From here on, a file's ctime says which side of the start it was changed on.
         while (
@@ -87,7 +89,7 @@ class InputRecorder:
         return os.path.join(self._folder or "", spelled)
 
     def is_own(self, path: str) -> bool:
-        return self._folder is not None and os.path.realpath(path).startswith(f"{self._folder}/")
+        return self._folder is not None and self._real_path(path).startswith(f"{self._folder}/")
 
     def note(self, place: Place, *, system: bool = False) -> None:
         """Make the build depend on what is at `place` now, be it a file or nothing."""
@@ -123,10 +125,10 @@ class InputRecorder:
 
     def spellings(self, path: str, folders: Iterable[Place]) -> list[tuple[int, str]]:
         """Each of `folders` that holds `path`: its index, and the name of the file from there."""
-        found = []
+        found, real = [], self._real_path(path)
         for index, folder in enumerate(folders):
             base = self.path(folder)
-            for prefix, whole in ((base, path), (os.path.realpath(base), os.path.realpath(path))):
+            for prefix, whole in ((base, path), (self._real_path(base), real)):
                 if whole.startswith(prefix := os.path.join(prefix, "")):
                     found.append((index, whole[len(prefix) :]))
                     break

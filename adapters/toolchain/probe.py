@@ -5,6 +5,7 @@ import re
 import shlex
 import sys
 from collections.abc import Sequence
+from functools import partial
 
 from kernelcache.adapters.toolchain import compilers, processes
 from kernelcache.adapters.toolchain.arguments import Role, parse, values
@@ -15,6 +16,8 @@ from kernelcache.base import host
 from kernelcache.base.hashes import digest
 from kernelcache.base.scratch import Scratch
 from kernelcache.base.stamps import ABSENT
+from kernelcache.base.text import split_words
+from kernelcache.base.threads import in_parallel
 from kernelcache.errors import ToolchainError
 
 # A compiler describes itself in milliseconds, even from a cold network disk in well under this.
@@ -192,11 +195,14 @@ def _is_driver(path: str) -> bool:
 def probe_host(command: Sequence[str], context: ToolContext) -> tuple[Tool, Evidence]:
     probe = Probe(context, command, compilers.HOST_VARIABLES)
     plan = probe.ask("-###", "-shared", "-x", "c++", os.devnull, "-o", "probe.so")
-    steps = [_split(line) for line in plan.splitlines() if re.match(r' ["/\w]', line)]
+    steps = [split_words(line) for line in plan.splitlines() if re.match(r' ["/\w]', line)]
     version = re.search(r"\b(gcc|clang) version (\S+)", plan)
     if version is None or not steps:
         return Tool(list(command), "", {"programs": probe.fingerprint()}, {}), probe.evidence
 
+    # Hashing gcc's two compilers is a third of a first build, so they are hashed side by side.
+    large = [steps[0][0], os.path.join(os.path.dirname(steps[0][0]), "cc1")]
+    in_parallel([partial(context.stamps.digest, path) for path in large])
     if driver := re.search(r"^COLLECT_GCC=(.+)", plan, re.MULTILINE):
         probe.program(driver[1])
     for step in steps:
@@ -204,7 +210,7 @@ def probe_host(command: Sequence[str], context: ToolContext) -> tuple[Tool, Evid
     probe.note_wrappers([step[0] for step in steps])
     helpers = re.search(r"^COMPILER_PATH=(.+)", plan, re.MULTILINE)
     if version[1] == "gcc":
-        probe.file(os.path.join(os.path.dirname(steps[0][0]), "cc1"))
+        probe.file(large[1])
         own = [os.path.join(folder, "ld") for folder in (helpers[1].split(":") if helpers else ())]
         probe.program(next(filter(os.path.isfile, own), "ld"))
     if sys.platform == "darwin":  # /usr/bin/c++ stands in for whichever Xcode is selected.
@@ -243,10 +249,3 @@ def _fast_linker(context: ToolContext) -> str:
     return next(
         (path for name in _FAST_LINKERS for path in search(f"ld.{name}", context.environ)), ""
     )
-
-
-def _split(line: str) -> list[str]:
-    try:
-        return shlex.split(line)
-    except ValueError:
-        return line.split()

@@ -80,6 +80,13 @@ class Capacity:
     def width(self) -> int:
         return self._stated() or cores()
 
+    def has_room(self, count: int, memory: int) -> bool:
+        """Whether `count` more compilers, of `memory` bytes each, could start now."""
+        with self._changed:
+            running = list(self._running)
+        fits = bool(self._stated()) or sum(running) + count * memory <= self._free()
+        return fits and len(running) + count <= self.width()
+
     @contextmanager
     def slot(self, memory: int) -> Iterator[None]:
         """Wait until a compiler that may take `memory` bytes fits beside those that run."""

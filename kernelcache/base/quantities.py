@@ -2,7 +2,7 @@
 
 import re
 
-_NUMBER_AND_UNIT = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([a-z]*)\s*", re.ASCII)
+_NUMBER_AND_UNIT = r"(?a)\s*(\d+(?:\.\d+)?)\s*([a-z]*)\s*"
 # As in ccache and `du --si`, KB counts thousands and KiB counts 1024s. A bare K is KiB, as in `du`.
 _BYTES = {"": 1, "b": 1} | {
     prefix + ending: base**power
@@ -23,7 +23,7 @@ _SECONDS = {"": 1, "ms": 0.001} | {
 
 
 def parse_size(value: object) -> int:
-    match = _NUMBER_AND_UNIT.fullmatch(str(value).lower())
+    match = re.fullmatch(_NUMBER_AND_UNIT, str(value).lower())
     if match is None or match[2] not in _BYTES:
         raise ValueError(f"{value!r} is not a size; write it like 500MB, 10G or 10 GiB")
     return int(float(match[1]) * _BYTES[match[2]])
@@ -33,7 +33,7 @@ def parse_duration(value: object) -> float:
     """Seconds, from a number, a `timedelta` or text."""
     if hasattr(value, "total_seconds"):
         return float(value.total_seconds())
-    match = _NUMBER_AND_UNIT.fullmatch(str(value).lower())
+    match = re.fullmatch(_NUMBER_AND_UNIT, str(value).lower())
     if match is None or match[2] not in _SECONDS:
         raise ValueError(f"{value!r} is not a duration; write it like 90s, 10m, 12h or 30d")
     return float(match[1]) * _SECONDS[match[2]]

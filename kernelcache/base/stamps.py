@@ -6,11 +6,13 @@ it had when it was hashed, and only once the file is older than any filesystem's
 
 import functools
 import hashlib
+import marshal
 import os
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any, Protocol, TypeAlias
 
 Stamp: TypeAlias = tuple[int, int, int, int]
@@ -18,6 +20,8 @@ Stamp: TypeAlias = tuple[int, int, int, int]
 # FAT and some network filesystems count in whole seconds or in twos, so a younger file can change
 # again without its stamp changing.
 SETTLE_NS = 2_000_000_000
+
+_STAMP_FIELDS = attrgetter("st_size", "st_ino", "st_mtime_ns", "st_ctime_ns")
 
 ABSENT = ""
 """The digest of a path that holds no readable regular file."""
@@ -51,6 +55,11 @@ def _disk_number(device: int) -> int:
     return int.from_bytes(os.urandom(12))
 
 
+def _hash_stamps(stamps: Iterable[Stamp]) -> str:
+    # In marshal's later formats, the bytes depend on which objects are shared.
+    return hashlib.sha256(marshal.dumps(list(stamps), 2)).hexdigest()
+
+
 def stamp(path: str) -> Stamp | None:
     try:
         return stamp_of(os.stat(path))
@@ -77,9 +86,8 @@ def hash_file(path: str) -> str:
 class Stamps:
     """Hashes files, each at most once while it is unchanged; once per machine, given `notes`."""
 
-    def __init__(self, notes: Notes | None = None, clock: Callable[[], int] = time.time_ns) -> None:
+    def __init__(self, notes: Notes | None = None) -> None:
         self._notes = notes
-        self._clock = clock
         self._folders: dict[str, dict[str, list[Any]]] = {}
         self._unsaved: set[str] = set()
 
@@ -97,7 +105,7 @@ class Stamps:
             table = self._table(folder)
             if (known := table.get(name)) and tuple(known[:4]) == current:
                 return str(known[4])
-            settled = self._clock() - status.st_ctime_ns > SETTLE_NS
+            settled = time.time_ns() - status.st_ctime_ns > SETTLE_NS
             digest = hash_file(path)
         except OSError:
             return ABSENT
@@ -115,18 +123,33 @@ class Stamps:
             self._notes.write("stamps", folder, self._folders[folder].copy())
 
     def save_watch(self, name: str, watch: "Watch") -> None:
-        """Note the stamps behind an answer, for `still_holds` in another process."""
+        """Note the stamps behind an answer, for `still_holds` in another process.
+
+        torch has thousands of headers, so their stamps are kept as one hash. Absent files are kept
+        as they are, and so is one file of each image, whose stamp names the mounted disk.
+        """
         if self._notes is not None and watch.reliable:
-            self._notes.write("watch", name, watch.stamps)
+            found = {path: known for path, known in watch.stamps.items() if known}
+            images = {known[1] >> 64: path for path, known in found.items() if known[1] >> 64}
+            apart = {path: known for path, known in watch.stamps.items() if not known}
+            note = {
+                "paths": "\0".join(found),
+                "hash": _hash_stamps((s, inode % 2**64, m, c) for s, inode, m, c in found.values()),
+                "apart": apart | {path: found[path] for path in images.values()},
+            }
+            self._notes.write("watched", name, note)
 
     def still_holds(self, name: str) -> bool:
         """Whether a watch was saved under `name`, and none of its stamps has moved."""
-        saved = self._notes.read("watch", name) if self._notes else None
-        if not saved:
+        if not (saved := self._notes.read("watched", name) if self._notes else None):
             return False
         watch = Watch()
-        watch.stamps = {path: known and tuple(known) for path, known in saved.items()}
-        return watch.holds()
+        watch.stamps = {path: known and tuple(known) for path, known in saved["apart"].items()}
+        try:
+            statuses = map(os.stat, filter(None, saved["paths"].split("\0")))
+            return watch.holds() and _hash_stamps(map(_STAMP_FIELDS, statuses)) == saved["hash"]
+        except OSError:
+            return False
 
     def _table(self, folder: str) -> dict[str, list[Any]]:
         if (table := self._folders.get(folder)) is None:

@@ -1,6 +1,7 @@
-"""Text files as people save them."""
+"""Reading text as people and tools write it."""
 
 import codecs
+import shlex
 
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
@@ -10,3 +11,11 @@ def decode(data: bytes) -> str:
     if data.startswith(UTF16_MARKS):
         return data.decode("utf-16", "replace")
     return data.decode("utf-8-sig", "surrogateescape")
+
+
+def split_words(line: str) -> list[str]:
+    """As a shell would, or at blanks if a quote is left open."""
+    try:
+        return shlex.split(line)
+    except ValueError:
+        return line.split()

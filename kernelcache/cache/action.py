@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Protocol
 
 from kernelcache.base.hashes import Key, RequestId, entry_key, request_id
+from kernelcache.base.structs import struct
 from kernelcache.errors import CompileError, SpecError, ToolchainError
 from kernelcache.store.inputs import InputSet
 from kernelcache.store.records import Record
@@ -32,7 +33,7 @@ class Library:
             object.__setattr__(self, "path", Path(self.path))
 
 
-@dataclass
+@struct
 class Inputs:
     """Everything besides the request that went into a build."""
 
@@ -54,7 +55,7 @@ class Inputs:
         return [(group, listed.encode()) for group, listed in groups.items() if listed]
 
 
-@dataclass
+@struct
 class Outputs:
     """What a build made, what it read, and what it said."""
 
@@ -62,8 +63,6 @@ class Outputs:
     inputs: Inputs = field(default_factory=Inputs)
     commands: list[list[str]] = field(default_factory=list)
     log: str = ""
-    earlier_seconds: float = 0
-    """How long it took to build the parts that these files took over from an earlier entry."""
 
     def checked(self, folder: Path, backend: str) -> "Outputs":
         """With files that exist, and metadata as JSON gives it back. Paths start from `folder`."""
@@ -82,7 +81,7 @@ class Outputs:
         return replace(self, library=library)
 
 
-@dataclass
+@struct
 class Label:
     """How an entry is listed. None of it is keyed: what must be keyed goes in `parts` too."""
 
@@ -100,10 +99,11 @@ class Text(Protocol):
     def text(self) -> str: ...
 
 
-@dataclass(kw_only=True)
+@struct
 class Action:
     """What a cache is asked for: all that decides whether an earlier build fits."""
 
+    _: KW_ONLY
     label: Label
     parts: Mapping[str, str]
     """The request. It holds no absolute path, and nothing that needs a toolchain to learn."""

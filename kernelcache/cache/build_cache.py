@@ -11,27 +11,27 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from kernelcache.base.hashes import entry_key
+from kernelcache.base.forks import cached_property
 from kernelcache.base.messages import Warnings
-from kernelcache.base.scratch import Scratch, sweep_abandoned
 from kernelcache.base.stamps import Stamps
-from kernelcache.cache.action import Action, Outputs
+from kernelcache.base.structs import struct
+from kernelcache.cache.action import Action, Inputs, Outputs
 from kernelcache.cache.counters import Counters
-from kernelcache.cache.explanations import Explainer
 from kernelcache.cache.hit import Hit, Miss, store_outputs
 from kernelcache.cache.tiers import Tiers
 from kernelcache.errors import CacheMiss, LoadError, StoreError, ToolchainError, Unloadable
 from kernelcache.settings import Settings
-from kernelcache.store import eviction, tags
+from kernelcache.store import locks, tags
 from kernelcache.store.disk import Store
 from kernelcache.store.files import Damaged
-from kernelcache.store.locks import build_lock
 from kernelcache.store.records import LIBRARY
 from kernelcache.store.tags import Member
+
+if TYPE_CHECKING:
+    from kernelcache.cache.explanations import Explainer
 
 log = logging.getLogger("kernelcache")
 
@@ -41,7 +41,7 @@ T = TypeVar("T")
 _RECORDS_COMPARED = 1000
 
 
-@dataclass
+@struct
 class Claim:
     """The right to build an action. Others who claim it wait until the `with` block ends."""
 
@@ -65,7 +65,6 @@ class BuildCache:
         self.store, self.notes = self.tiers.root, self.tiers.notes
         self.stamps: Stamps = self.tiers.stamps
         self.counters = Counters(self.notes)
-        self._explainer = Explainer(self.tiers)
         self._recent_uses = recent_uses
         self._swept = False
         self._tagged: set[Member] | None = None
@@ -97,7 +96,7 @@ class BuildCache:
             found.origin = "remote"
         if found.origin == "remote":
             log.info("%s (%s) came from the remote", action.label.name, action.label.target)
-        self._tag(found)
+        self.add_to_tag(found)
         yield found
         self.counters.hit(action, found.origin, found.record.seconds)
 
@@ -139,6 +138,8 @@ class BuildCache:
 
     def put(self, action: Action, outputs: Outputs, seconds: float) -> Hit:
         """Store a build's outputs. If the root cannot take them, the hit's `problem` says why."""
+        from kernelcache.store import eviction
+
         self.counters.build(action, seconds)
         untracked = outputs.inputs.untracked
         if self.notes.read("untracked", action.request) != untracked:
@@ -154,7 +155,7 @@ class BuildCache:
         except OSError as error:
             return self._put_aside(action, outputs, seconds, self.store.unwritable(error))
         self.stamps.save()
-        self._tag(hit)
+        self.add_to_tag(hit)
         if self.settings.remote_upload and (remote := self.tiers.remote(action)):
             remote.offer(hit.store, hit.record)
         return hit
@@ -164,11 +165,11 @@ class BuildCache:
         if hit.problem and hit.origin == "built":
             message = f"{hit.record.name} was built but not stored: {hit.problem}"
             self.warnings.once(hit.inputs.untracked or self.store.root, message)
-        if not hit.store.is_noexec():
+        if not hit.store.noexec:
             return hit
         with suppress(StoreError, OSError):
             hit = hit.copied_into(self.tiers.temporary)
-        if hit.store.is_noexec() and any(b.suffix == ".so" for b in hit.record.files.values()):
+        if hit.store.noexec and any(b.suffix == ".so" for b in hit.record.files.values()):
             self.warnings.once("noexec", hit.store.noexec_advice())
         return hit
 
@@ -176,12 +177,21 @@ class BuildCache:
         """The lock that a claim holds. It does nothing where the root cannot hold locks."""
         if self.tiers.distrust(self.store):
             return nullcontext()
-        name = entry_key(action.request, action.toolchain, action.abi, {})
-        return build_lock(self.store, name, action.label.name)
+        return locks.build_lock(self.store, action.key(Inputs()), action.label.name)
+
+    def is_claimed(self, action: Action) -> bool:
+        """Whether some thread or process is building it now."""
+        return locks.is_held(self.store, action.key(Inputs()))
 
     def reason(self, action: Action, miss: Miss, limit: int | None = _RECORDS_COMPARED) -> str:
         """The fullest account of a miss, for which up to `limit` records are read."""
         return self._explainer.reason(action, miss, limit)
+
+    @cached_property
+    def _explainer(self) -> "Explainer":
+        from kernelcache.cache.explanations import Explainer
+
+        return Explainer(self.tiers)
 
     def report_miss(self, action: Action, miss: Miss, on_miss: str) -> None:
         """Count and log a miss. Raises if `on_miss` forbids a build, or a tool for it is absent."""
@@ -214,7 +224,7 @@ class BuildCache:
         except OSError as error:
             raise StoreError(f"cannot work on {store.root}: {error}") from error
 
-    def _tag(self, hit: Hit) -> None:
+    def add_to_tag(self, hit: Hit) -> None:
         """Under a tag, note that the program used this entry, even if it could not be stored."""
         tag = self.settings.tag
         if tag is None or hit.record.kind == "step" or self.tiers.distrust(self.store):
@@ -229,6 +239,8 @@ class BuildCache:
             self.warnings.once(self.store.root, f"tag {tag}: {self.store.unwritable(error)}")
 
     def _build_folder(self, cleanup: ExitStack) -> Path:
+        from kernelcache.base.scratch import Scratch, sweep_abandoned
+
         if not self._swept:
             self._swept = True
             sweep_abandoned()
@@ -243,5 +255,5 @@ class BuildCache:
         except OSError as error:
             raise StoreError(f"cannot keep {action.label.name}: {error}; set TMPDIR") from error
         hit.problem = why
-        self._tag(hit)
+        self.add_to_tag(hit)
         return hit

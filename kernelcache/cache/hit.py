@@ -3,11 +3,13 @@
 import json
 import math
 import time
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from kernelcache.base.forks import cached_property
 from kernelcache.base.quantities import format_size
+from kernelcache.base.structs import struct
 from kernelcache.cache.action import Action, Inputs, Library, Outputs
 from kernelcache.errors import StoreError
 from kernelcache.store import files
@@ -18,8 +20,7 @@ from kernelcache.store.records import EXTRA, LIBRARY, Record, key_of
 _KEPT_LOG_CHARACTERS = 64 * 1024
 
 
-@dataclass(frozen=True)
-class Miss:
+class Miss(NamedTuple):
     category: str
     reason: str
 
@@ -27,7 +28,7 @@ class Miss:
 NEW = Miss("new", "not built before")
 
 
-@dataclass
+@struct
 class Hit:
     """An entry whose files were whole a moment ago. An eviction can take them at any time."""
 
@@ -39,12 +40,10 @@ class Hit:
     problem: str | None = None
     """Why the files are in a temporary store, and not in the root."""
 
-    @property
+    @cached_property
     def library(self) -> Library:
-        paths = {name: self.path(name) for name in self.record.files}
-        main = paths.pop(LIBRARY)
-        extras = {name.removeprefix(EXTRA): path for name, path in paths.items()}
-        return Library(main, extras=extras, metadata=self.record.metadata)
+        extras = {n.removeprefix(EXTRA): self.path(n) for n in self.record.files if n != LIBRARY}
+        return Library(self.path(LIBRARY), extras=extras, metadata=self.record.metadata)
 
     @property
     def details(self) -> dict[str, Any]:
@@ -96,7 +95,7 @@ def store_outputs(
         files={name: store.put_chunks(files.chunks_of(p), p.suffix) for name, p in paths.items()},
         details=store.put_bytes(json.dumps(details).encode(), ".json"),
         metadata=library.metadata,
-        seconds=round(seconds + outputs.earlier_seconds, 3),
+        seconds=round(seconds, 3),
         created=round(time.time(), 3),
         **asdict(action.label),
     )

@@ -1,10 +1,10 @@
 """The second step of a look-up: which of a request's variants, if any, fits here and now."""
 
 import re
-import shlex
 from itertools import chain
 
 from kernelcache.base.stamps import Stamps, Watch
+from kernelcache.base.text import split_words
 from kernelcache.cache.action import Action, Inputs
 from kernelcache.cache.hit import NEW, Hit, Miss
 from kernelcache.store.disk import RecordFile, Store
@@ -119,7 +119,7 @@ def describe_change(name: str, old: str, new: str) -> str:
         return f"another release of kernelcache built it (build recipe {old}, now {new})"
     if old and new and re.search(_HASH, old) and re.search(_HASH, new):
         return f"{name} changed"
-    old_words, new_words = _words(old), _words(new)
+    old_words, new_words = split_words(old), split_words(new)
     gone = " ".join(word for word in old_words if word not in new_words)
     came = " ".join(word for word in new_words if word not in old_words)
     if gone and came:
@@ -128,13 +128,6 @@ def describe_change(name: str, old: str, new: str) -> str:
     if gone or came:
         return f"{name}: {gone} was removed" if gone else f"{name}: {came} was added"
     return f"{name}: {old} became {new}"
-
-
-def _words(text: str) -> list[str]:
-    try:
-        return shlex.split(text)
-    except ValueError:
-        return text.split()
 
 
 def _read_inputs(store: Store, blob: Blob) -> InputSet:

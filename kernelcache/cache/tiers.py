@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING
 from kernelcache.base.forks import cached_property
 from kernelcache.base.hashes import digest
 from kernelcache.base.messages import Warnings, suggest
-from kernelcache.base.scratch import Scratch
 from kernelcache.base.stamps import Stamps
 from kernelcache.cache.action import Action
 from kernelcache.cache.hit import NEW, Hit, Miss
 from kernelcache.cache.matcher import Matcher, closest
 from kernelcache.errors import KernelCacheError, SpecError, StoreError
 from kernelcache.settings import Settings
-from kernelcache.store import eviction, shared_roots, tags
+from kernelcache.store import shared_roots, tags
 from kernelcache.store.disk import Store
 from kernelcache.store.locks import build_lock
 from kernelcache.store.notes import LocalNotes
@@ -45,6 +44,8 @@ class Tiers:
     @cached_property
     def temporary(self) -> Store:
         """Holds what the root cannot, until the process ends. It is never searched."""
+        from kernelcache.base.scratch import Scratch
+
         (scratch := Scratch(executable=True)).keep()
         return Store(scratch.path)
 
@@ -83,6 +84,8 @@ class Tiers:
         if download:
             theirs = self._download(remote, action)
         else:
+            from kernelcache.base.scratch import Scratch
+
             with Scratch() as scratch:  # For the lists of inputs, which matching has to read.
                 theirs = self._find_remotely(remote, action, Store(scratch.path), download=False)
         return theirs if isinstance(theirs, Hit) or found == NEW else found
@@ -169,6 +172,8 @@ class Tiers:
 
     def _download(self, remote: "RemoteClient", action: Action) -> Hit | Miss:
         """Never raises, since the caller can still build."""
+        from kernelcache.store import eviction
+
         if not (problem := self.distrust(self.root)):
             try:
                 found = self._find_remotely(remote, action, self.root)

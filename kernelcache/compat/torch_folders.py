@@ -11,15 +11,13 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
-from importlib.machinery import ExtensionFileLoader, ModuleSpec
-from importlib.util import module_from_spec
 from pathlib import Path
 from typing import Any
 
 from kernelcache.adapters.backends.torch_extension import NAME, load_library
 from kernelcache.base.forks import KeyedLocks
 from kernelcache.compat import shared
-from kernelcache.errors import LoadError
+from kernelcache.errors import Unloadable
 from kernelcache.spec import KernelSpec
 
 # What this process has loaded, by the stored library's name, which is a hash of its content.
@@ -47,9 +45,11 @@ def load(spec: KernelSpec, folder: str | None, library: Path, *, chosen: bool) -
         if library.name not in _loaded:
             copy = _copy(spec, library, folder, chosen)
             if copy is not None and not _is_loaded(copy) and _reserve(name, library.name):
-                _loaded[library.name] = _load_as_torch_does(str(copy), name, library)
-            else:  # The loader and pybind11 answer a path or name with what it meant at first.
-                _loaded[library.name] = load_library(str(library), name)
+                # The folder may be mounted noexec. A fault of the binary's shows in the next try.
+                with suppress(Unloadable):
+                    _loaded[library.name] = load_library(str(copy), name, under_own_name=True)
+        if library.name not in _loaded:  # The loader answers a path with what it held at first.
+            _loaded[library.name] = load_library(str(library), name)
         return _loaded[library.name]
 
 
@@ -90,20 +90,3 @@ def _reserve(name: str, content: str) -> bool:
         ours = import_module("torch.utils._cpp_extension_versioner").Entry(0, content)
         return taken.setdefault(name, ours) is ours
     return False
-
-
-def _load_as_torch_does(path: str, name: str, library: Path) -> Any:
-    try:
-        opened = ctypes.CDLL(path)
-    except OSError:  # The folder may be mounted noexec. If the fault is the binary's, this says so.
-        return load_library(str(library), name)
-    try:
-        if not hasattr(opened, f"PyInit_{name}"):
-            import_module("torch").ops.load_library(path)
-            return import_module("torch").ops
-        loader = ExtensionFileLoader(name, path)
-        (spec := ModuleSpec(name, loader, origin=path)).has_location = True
-        loader.exec_module(module := module_from_spec(spec))
-    except (ImportError, OSError) as error:
-        raise LoadError(f"cannot load the extension {name}: {error}") from error
-    return module

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -265,5 +264,5 @@ def _first_gpu(path: str) -> list[str]:
 def _standard() -> str:
     """The installed release's default, which moved from C++17 to C++20."""
     with open(os.path.join(package_folder(), "cpp", "extension.py"), "rb") as file:
-        found = re.search(rb'default_cxxflags = \["(-std=c\+\+\d+)"', file.read())
-    return found[1].decode() if found else "-std=c++20"
+        after = file.read().partition(b'default_cxxflags = ["-std=')[2]
+    return "-std=" + (after.partition(b'"')[0].decode() or "c++20")

@@ -124,7 +124,7 @@ def own_folder(builds: BuildCache, prefix: str, identity: Mapping[str, str]) -> 
             with suppress(OSError):
                 if private:
                     store.prepare()
-            usable = private and os.access(store.base, os.W_OK) and not store.is_noexec()
+            usable = private and os.access(store.base, os.W_OK) and not store.noexec
             folder = Path((store if usable else builds.tiers.temporary).base, "work", folder.name)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if folder.lstat().st_uid != os.geteuid():

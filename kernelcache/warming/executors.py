@@ -17,7 +17,6 @@ from kernelcache.errors import KernelCacheError, SpecError, StoreError, Toolchai
 from kernelcache.manager import KernelCache
 from kernelcache.remote.envelope import TrustPolicy
 from kernelcache.spec import KernelSpec
-from kernelcache.store import tags
 from kernelcache.warming.tasks import Immovable, Packer
 from kernelcache.warming.worker import Result, build_task
 
@@ -64,8 +63,7 @@ class Delegate:
         found = cache.builds.tiers.find_locally(plan)
         if isinstance(found, Hit):
             cache.builds.counters.build(plan, found.record.seconds)
-            if tag := cache.settings.tag:
-                tags.add(cache.builds.store, tag, [tags.Member.of(found.record)])
+            cache.builds.add_to_tag(found)
             return replace(found, origin="built")
         if found.category == "input" or plan.request not in (a.record.request for a in arrivals):
             raise Immovable(f"the worker saw other files: {cache.builds.reason(plan, found)}")

@@ -74,7 +74,7 @@ def test_a_truncated_binary_is_rebuilt(warm, script, tmp_path):
     assert warm.compiler.compiles == before + 1
 
 
-def test_one_name_from_two_sources_and_the_precompiled_header(cxx):
+def test_one_name_from_two_sources_and_the_precompiled_header(cxx, precompiling_at_once):
     import torch
 
     x = torch.arange(3.0)

@@ -84,7 +84,7 @@ def test_a_truncated_binary_is_rebuilt(warm, script, tmp_path):
     assert warm.compiler.compiles == before + 1
 
 
-def test_later_kernels_share_one_precompiled_header(cxx):
+def test_later_kernels_share_one_precompiled_header(cxx, precompiling_at_once):
     for factor, own_include in enumerate(["", "#include <cmath>", "#include <vector>"], 2):
         sources = [own_include, SCALE % factor]
         module = ours.load_inline(f"k{factor}", cpp_sources=sources, functions=["scale"])

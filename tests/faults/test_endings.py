@@ -66,10 +66,16 @@ def test_compilers_and_build_folders_end_with_the_program(tmp_path, way, send, n
     temporary.mkdir()
     compiler = CountingCompiler(tmp_path, before=f"echo $$ >> {pids}; sleep 999")
     program = start_python(
-        "os.setsid()" + SPEC + WAYS_TO_BUILD[way], pids, CXX=compiler.path, TMPDIR=temporary
+        "os.setsid()" + SPEC + WAYS_TO_BUILD[way],
+        pids,
+        CXX=compiler.path,
+        TMPDIR=temporary,
+        MAX_JOBS=2,
     )
     ready = Path(f"{pids}.fork") if way == "beside a fork" else pids
-    wait_until(lambda: ready.exists() and pids.read_text(), "a compiler to start")
+    # All that will start, since a folder that is killed before it has a guard is left to the sweep.
+    count = 2 if way in ("main thread", "submit") else 1
+    wait_until(lambda: ready.exists() and len(pids.read_text().split()) == count, "the compilers")
     compilers = list(map(int, pids.read_text().split()))
     time.sleep(0.5 * (way == "own pool"))  # Only the guard can end these, once it has started.
     send(program.pid, number)

@@ -166,7 +166,7 @@ def test_each_new_cache_checks_system_headers_behind_kept_stamps(tmp_path, monke
         assert fresh(spec) == (value, "built")
         time.sleep(0.05)
         assert fresh(spec) == fresh(spec) == (value, "disk")
-    assert len(list(tmp_path.glob("cache/v1/local/watch-*"))) == 3
+    assert len(list(tmp_path.glob("cache/v1/local/watched-*"))) == 3
 
 
 @pytest.mark.parametrize(

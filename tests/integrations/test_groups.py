@@ -95,7 +95,7 @@ def test_a_store_that_cannot_be_written_warns_once_and_still_gives_files(tmp_pat
 def test_a_library_is_copied_out_of_a_noexec_store(root, monkeypatch):
     FileGroup("toy", "k1").put({"a.so": b"code"})
     monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_flag=os.ST_NOEXEC))
-    files = FileGroup("toy", "k1").get()
+    files = FileGroup("toy", "k1", cache=kc.KernelCache()).get()
     assert contents(files) == {"a.so": b"code"}
     assert not files["a.so"].is_relative_to(root)
 

@@ -1,11 +1,17 @@
-// Checks a call's arguments against a signature table, on tvm-ffi's C ABI. Both C and C++.
-//
-// One loop serves every function of a library, since every line here is compiled with every kernel.
+// The runtime's half of an entry point: checking a call's arguments against a signature table, and
+// raising errors, on tvm-ffi's C ABI. Both C and C++. entry.h says what each function is for.
 #ifndef KERNELCACHE_ARGUMENTS_H_
 #define KERNELCACHE_ARGUMENTS_H_
 
-#include <kernelcache/signature.h>
 #include <tvm/ffi/c_api.h>
+
+#include <kernelcache/entry.h>
+#if defined(__cplusplus) && __has_include(<bits/exception.h>) && !defined(__clang__)
+#include <bits/c++config.h>
+#include <bits/exception.h>  // std::exception alone, in a fifth of the time.
+#elif defined(__cplusplus)
+#include <exception>
+#endif
 #ifdef KERNELCACHE_CUDA
 #include <cuda_runtime_api.h>
 #include <tvm/ffi/extra/c_env_api.h>
@@ -14,19 +20,11 @@
 #define KC_DEVICE kDLCPU
 #endif
 
-// tvm-ffi cannot pass a read-only array or an integer of 2^63 and up. tvm_calls.py then repeats the
-// call with stand-ins, and adds this number and the address of one note for each argument.
+// tvm-ffi's values cannot mark an array as read-only, or hold an integer of 2^63 and up. Such a call
+// passes stand-ins, and adds this number and the address of one note for each argument.
 #define KC_NOTES_FOLLOW 0x6b636e6f746573
 enum { KC_NOTE_READ_ONLY = 'r', KC_NOTE_UNSIGNED = 'u', KC_NOTE_HUGE = 'h' };
 enum { KC_BIG_INT = 78 };  // kTVMFFIBigInt, in the releases that have it.
-
-typedef struct {
-  const char* function;
-  const char* names;  // The number of parameters as one byte, then each one's name and a NUL.
-  const unsigned* table;
-  int device;         // Of the tensors, or -1.
-  int outer_device;   // To go back to, or -1.
-} KcCall;
 
 KC_SHARED const char* kc_dtype_name(char* text, unsigned code, unsigned bits) {
   const char* family = code < 7 ? "int\0    uint\0   float\0  handle\0 bfloat\0 complex\0bool" + 8 * code
@@ -75,8 +73,8 @@ KC_SHARED const char* kc_notes(const TVMFFIAny* args, int count) {
              ? args[count - 1].v_c_str : 0;
 }
 
-// Fills `values`, one for each parameter. Returns 0, or -1 with an exception raised.
-KC_SHARED int kc_unpack(KcCall* call, const TVMFFIAny* args, int count, KcValue* values) {
+int kc_unpack(KcCall* call, const void* packed, int count, KcValue* values) {
+  const TVMFFIAny* const args = (const TVMFFIAny*)packed;
   const unsigned params = call->table[0], *codes = call->table + 2;
   const char *notes = kc_notes(args, count), *kind, *format;
   const TVMFFIAny* arg = args;
@@ -173,9 +171,14 @@ refuse:
   return kc_refuse(call, index, (int)(arg - args) + 1, kind, format, arg, tensor);
 }
 
-// Ends a call that `kc_unpack` let through. `status` is -1 if the function threw.
-KC_SHARED int kc_finish(const KcCall* call, int status, unsigned code, KcValue value,
-                            TVMFFIAny* result) {
+KC_SHARED int kc_give(void* result, int type, int64_t value) {
+  TVMFFIAny* const given = (TVMFFIAny*)result;
+  given->type_index = type, given->zero_padding = 0, given->v_int64 = value;
+  return 0;
+}
+
+int kc_finish(const KcCall* call, int status, KcValue value, void* result) {
+  const unsigned code = call->table[1];
 #ifdef KERNELCACHE_CUDA
   const cudaError_t error = cudaGetLastError();
   if (call->outer_device >= 0) cudaSetDevice(call->outer_device);
@@ -185,35 +188,39 @@ KC_SHARED int kc_finish(const KcCall* call, int status, unsigned code, KcValue v
 #endif
   if (status || code == KC_VOID) return status;
   const unsigned family = code >> 8 & 255;
-  if (family == kDLUInt && value.whole < 0) {  // tvm_calls.py returns the number in this message.
+  if (family == kDLUInt && value.whole < 0) {  // Python returns the number in this message.
     return kc_raise(call, "OverflowError", "the result %llu does not fit in int64", value.whole);
   }
-  result->type_index = family == kDLFloat ? kTVMFFIFloat : family == kDLBool ? kTVMFFIBool : kTVMFFIInt;
-  result->zero_padding = 0;
-  result->v_int64 = value.whole;
-  return 0;
+  return kc_give(result, family == kDLFloat ? kTVMFFIFloat : family == kDLBool ? kTVMFFIBool : kTVMFFIInt,
+                 value.whole);
 }
 
-// Gives tvm_calls.py the address of a function's signature table, or 0.
-#define KC_SIGNATURE(symbol) \
-  KC_PLAINLY KC_EXPORT int __tvm_ffi_kernelcache_signature_##symbol(void* kc_self, const TVMFFIAny* kc_args, \
-                                                                    int32_t kc_count, TVMFFIAny* kc_result)
-#define KC_RETURN_TABLE(table)                                          \
-  (void)kc_self, (void)kc_args, (void)kc_count;                         \
-  kc_result->type_index = kTVMFFIInt, kc_result->zero_padding = 0;      \
-  kc_result->v_int64 = (int64_t)(size_t)(table);                        \
-  return 0
+int kc_give_table(const unsigned* table, void* result) {
+  return kc_give(result, kTVMFFIInt, (int64_t)(size_t)table);
+}
 
-#ifndef __cplusplus
-#define KC_VALUE_CASE(type, dtype, member) type: kc_value->member,
-#define KC_VALUE(like, index)                                            \
-  __extension__({ const KcValue* kc_value = &kc_values[index];           \
-                  _Generic((like), KC_NUMBERS(KC_VALUE_CASE) default: kc_value->address); })
-#define KC_RETURN(call)                                                 \
-  __extension__ const __auto_type kc_returned = KC_OR_ZERO(call);       \
-  if ((kc_table[1] >> 8 & 255) == kDLFloat) kc_values->real = (double)kc_returned; \
-  else kc_values->whole = (int64_t)kc_returned;                         \
-  return kc_finish(&kc_call, 0, kc_table[1], *kc_values, kc_result)
+#ifdef __cplusplus
+int kc_raise_current(const KcCall* call) {
+  try {
+    throw;
+  } catch (const std::exception& error) {
+    return kc_raise(call, "RuntimeError", "%s", error.what());
+  } catch (const char* text) {
+    return kc_raise(call, "RuntimeError", "%s", text);
+  } catch (...) {
+    return kc_raise(call, "RuntimeError", "threw a C++ exception that is no std::exception");
+  }
+}
+
+int kc_call_full(const KcCall* call, KcEntry full, const void* args, int count, void* result) {
+  const char* notes = kc_notes((const TVMFFIAny*)args, count);
+  if (!notes) return full(nullptr, args, count, result);
+  int at = 0;
+  while (!notes[at]) ++at;
+  return notes[at] == KC_NOTE_READ_ONLY
+             ? kc_raise(call, "ValueError", "argument %d is read-only, and tvm-ffi's tensor types need a writable tensor", at + 1)
+             : kc_raise(call, "OverflowError", "argument %d is out of range for int64", at + 1);
+}
 #endif
 
 #endif  // KERNELCACHE_ARGUMENTS_H_

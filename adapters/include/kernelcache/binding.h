@@ -5,25 +5,19 @@
 #ifndef KERNELCACHE_BINDING_H_
 #define KERNELCACHE_BINDING_H_
 
-#include <kernelcache/direct.h>
-#ifdef __cpp_exceptions
-#if __has_include(<bits/exception.h>) && !defined(_LIBCPP_VERSION) && !defined(__clang__)
-#include <bits/c++config.h>
-#include <bits/exception.h>  // std::exception alone, in a fifth of the time.
-#else
-#include <exception>
-#endif
-#endif
+#include <kernelcache/entry.h>
 
 namespace kernelcache {
 namespace detail {
 
+#ifdef DLPACK_DLPACK_H_
 template <> struct Param<DLTensor*> : Address<DLTensor*, KC_DLTENSOR | KC_WRITABLE> {};
 template <> struct Param<const DLTensor*> : Address<const DLTensor*, KC_DLTENSOR> {};
+#endif
 template <class Element_> struct Param<View<Element_>, false> : Elements<Element_, KC_VIEW> {
   static View<Element_> from(KcValue value) {
-    const DLTensor* tensor = static_cast<const DLTensor*>(value.address);
-    View<Element_> view = {(Element_*)((char*)tensor->data + tensor->byte_offset), tensor->ndim, {}, {}};
+    const KcTensor* tensor = static_cast<const KcTensor*>(value.address);
+    View<Element_> view = {(Element_*)(tensor->data + tensor->byte_offset), tensor->ndim, {}, {}};
     int64_t compact = 1;
     for (int axis = view.ndim; axis--; compact *= view.shape[axis]) {
       view.shape[axis] = tensor->shape[axis];
@@ -56,7 +50,7 @@ template <class Result_> struct Invoke {
   template <class... Params_, unsigned... index_>
   static void with(Result_ (*function)(Params_...), const KcValue* values, KcValue* out, Indices<index_...>) {
     const Result_ result = function(Param<Params_>::from(values[index_])...);
-    if ((Param<Result_>::code >> 8 & 255) == kDLFloat) out->real = (double)result;
+    if ((Param<Result_>::code >> 8 & 255) == KC_FLOAT) out->real = (double)result;
     else out->whole = (int64_t)result;
   }
 };
@@ -69,17 +63,8 @@ template <> struct Invoke<void> {
 
 #ifdef __cpp_exceptions
 // Call from a catch block. Known_ is tvm::ffi::Error where the source has it, and otherwise void.
-KC_SHARED int raise_current(const KcCall* call, void*) {
-  try {
-    throw;
-  } catch (const std::exception& error) {
-    return kc_raise(call, "RuntimeError", "%s", error.what());
-  } catch (const char* text) {
-    return kc_raise(call, "RuntimeError", "%s", text);
-  } catch (...) {
-    return kc_raise(call, "RuntimeError", "threw a C++ exception that is no std::exception");
-  }
-}
+inline int raise_current(const KcCall* call, void*) { return kc_raise_current(call); }
+#ifdef TVM_FFI_INLINE
 template <class Known_> int raise_current(const KcCall* call, Known_*) {
   try {
     throw;
@@ -87,15 +72,16 @@ template <class Known_> int raise_current(const KcCall* call, Known_*) {
     TVMFFIErrorSetRaisedFromCStr(error.kind().c_str(), error.message().c_str());
     return -1;
   } catch (...) {
-    return raise_current(call, static_cast<void*>(nullptr));
+    return kc_raise_current(call);
   }
 }
+#endif
 #endif
 
 template <bool light_> struct Bind {
   template <class Known_, class Result_, class... Params_>
-  KC_PLAINLY static int call(Result_ (*function)(Params_...), TVMFFISafeCallType, KcCall call,
-                  const TVMFFIAny* args, int count, TVMFFIAny* result) {
+  KC_PLAINLY static int call(Result_ (*function)(Params_...), KcEntry, KcCall call,
+                             const void* args, int count, void* result) {
     KcValue values[sizeof...(Params_) + 1], out = {0};
     call.table = Signature<decltype(function)>::table();
     int status = kc_unpack(&call, args, count, values);
@@ -111,22 +97,15 @@ template <bool light_> struct Bind {
       status = raise_current(&call, static_cast<Known_*>(nullptr));
     }
 #endif
-    return kc_finish(&call, status, Param<Result_>::code, out, result);
+    return kc_finish(&call, status, out, result);
   }
   template <class Function_> static constexpr auto for_full(Function_) -> void (*)() { return nullptr; }
 };
 
 template <> struct Bind<false> {
   template <class Known_, class Function_>
-  static int call(Function_, TVMFFISafeCallType full, KcCall call, const TVMFFIAny* args, int count,
-                  TVMFFIAny* result) {
-    const char* notes = kc_notes(args, count);
-    if (!notes) return full(nullptr, args, count, result);
-    int at = 0;
-    while (!notes[at]) ++at;
-    return notes[at] == KC_NOTE_READ_ONLY
-               ? kc_raise(&call, "ValueError", "argument %d is read-only, and tvm-ffi's tensor types need a writable tensor", at + 1)
-               : kc_raise(&call, "OverflowError", "argument %d is out of range for int64", at + 1);
+  static int call(Function_, KcEntry full, KcCall call, const void* args, int count, void* result) {
+    return kc_call_full(&call, full, args, count, result);
   }
   template <class Function_> static constexpr Function_ for_full(Function_ function) { return function; }
 };
@@ -137,14 +116,14 @@ template <> struct Bind<false> {
 #define KC_FUNCTION(...) ::kernelcache::detail::plain(__VA_ARGS__, 0)
 #define KC_CHOICE(...) ::kernelcache::detail::Choice<decltype(KC_FUNCTION(__VA_ARGS__))>
 #define KC_ENTRY(symbol, label, names, light, known, full, ...)                                     \
-  extern "C" KC_EXPORT int __tvm_ffi_##symbol(void*, const TVMFFIAny* kc_args, int32_t kc_count,    \
-                                              TVMFFIAny* kc_result) {                               \
+  KC_ENTRY_POINT(symbol) {                                                                          \
     return ::kernelcache::detail::Bind<light>::call<known>(                                         \
         KC_FUNCTION(__VA_ARGS__), full, KcCall{label, names, nullptr, -1, -1}, kc_args, kc_count,   \
         kc_result);                                                                                 \
   }                                                                                                 \
-  extern "C" KC_SIGNATURE(symbol) {                                                                 \
-    KC_RETURN_TABLE(::kernelcache::detail::Signature<decltype(KC_FUNCTION(__VA_ARGS__))>::table()); \
+  KC_ENTRY_POINT(kernelcache_signature_##symbol) {                                                  \
+    return kc_give_table(                                                                           \
+        ::kernelcache::detail::Signature<decltype(KC_FUNCTION(__VA_ARGS__))>::table(), kc_result);  \
   }                                                                                                 \
   KC_DIRECT(symbol, label, light)
 
@@ -152,7 +131,7 @@ template <> struct Bind<false> {
   static_assert(KC_CHOICE(__VA_ARGS__)::possible,                                                   \
                 "kernelcache cannot bind " label ": parameters must be numbers, bool, pointers to " \
                 "them, void* or kernelcache::View, and the result a number or void. For other "     \
-                "types, cast a void*, or include tvm-ffi's C++ headers and use theirs");                             \
+                "types, cast a void*, or include tvm-ffi's C++ headers and use theirs");            \
   KC_ENTRY(symbol, label, names, bool(KC_CHOICE(__VA_ARGS__)::possible), void, nullptr, __VA_ARGS__)
 
 // tvm-ffi's own export macro comes first, on KC_FOR_FULL, with its entry point renamed.
@@ -160,7 +139,7 @@ template <> struct Bind<false> {
   (::kernelcache::detail::Bind<bool(KC_CHOICE(__VA_ARGS__)::needed)>::for_full(KC_FUNCTION(__VA_ARGS__)))
 #define KC_BIND_EITHER(symbol, label, names, ...)                                          \
   KC_ENTRY(symbol, label, names, bool(KC_CHOICE(__VA_ARGS__)::needed), ::tvm::ffi::Error,  \
-           kernelcache_full_##symbol, __VA_ARGS__)
+           (KcEntry)(void (*)())kernelcache_full_##symbol, __VA_ARGS__)
 
 #endif  // KERNELCACHE_BINDING_H_
 

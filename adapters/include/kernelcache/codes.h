@@ -15,7 +15,8 @@ enum {
   KC_WRITABLE = 16,
   KC_CHAR = 32  // Plain char: bytes of either sign or, if it is const, a string.
 };
-enum { KC_FIRST_FLOAT8 = 7 };  // Of DLPack's type codes. A pointer to fp8 also takes bytes.
+// Some of DLPack's type codes. A pointer to fp8 also takes bytes.
+enum { KC_FLOAT = 2, KC_COMPLEX = 5, KC_FIRST_FLOAT8 = 7 };
 #define KC_DTYPE(code, bytes) ((code) << 8 | (unsigned)(bytes) * 8 << 16)
 
 // X(type, dtype, the member of KcValue that carries it)

@@ -1,9 +1,9 @@
-// The usual call of a CPU kernel, from Python straight to its tvm-ffi entry point.
+// The runtime's Python function: the usual call of a CPU kernel, straight to its tvm-ffi entry point.
 //
 // tvm-ffi makes an owning copy of each tensor's description, which is most of a call's cost. This
 // borrows it instead: from torch by DLPack's exchange API, from NumPy by the buffer protocol. It
 // leaves types and shapes for the entry point to check. A call with any other argument, or with a
-// tensor that python.h will not view, goes to tvm.py.
+// tensor that python.h will not view, goes to tvm_library.py.
 //
 // A CUDA function, or one with tvm-ffi's types, needs tvm-ffi to make its call. For those this only
 // checks the tensors, which is much quicker here than in Python.
@@ -24,7 +24,7 @@ typedef struct {
   int64_t *shape, *strides, *suboffsets;
   void* internal;
 } KcBuffer;
-enum { KC_MOST_DIRECT = 32, KC_WRITABLE_C_ARRAY = 0x3d /* PyBUF_WRITABLE, FORMAT, C_CONTIGUOUS */ };
+enum { KC_MOST_DIRECT = 32, KC_STRIDED = 0x1c /* PyBUF_FORMAT, STRIDES */, KC_COMPACT = 0x3c /* and C_CONTIGUOUS */ };
 
 KC_PYTHON(int, PyObject_GetBuffer, (KcObject*, KcBuffer*, int))
 KC_PYTHON(void, PyBuffer_Release, (KcBuffer*))
@@ -36,14 +36,49 @@ KC_PYTHON(int, PyList_Append, (KcObject*, KcObject*))
 
 enum { KC_OTHER_CALL, KC_RAISE, KC_CHECKED_CALL };  // The Python functions that `kc_offer` is given.
 
+// The DLPack type code of a buffer's elements, or -1 unless they are plain numbers.
+KC_SHARED int kc_family(const KcBuffer* buffer) {
+  const char *const formats = "bhilqBHILQefd", *const format = __builtin_strchr(formats, *buffer->format);
+  if (!*buffer->format || buffer->format[1]) return -1;
+  return format ? (int)(format - formats) / 5 : *buffer->format == '?' ? 6 : -1;
+}
+
+// Borrows an array that is not contiguous, and puts its strides, in elements, in `strides`.
+KC_SHARED int kc_borrow_strided(KcObject* array, KcBuffer* buffer, int64_t* strides) {
+  kc_PyErr_Clear();
+  if (kc_PyObject_GetBuffer(array, buffer, KC_STRIDED)) return -1;
+  int unfit = buffer->ndim > KERNELCACHE_MAX_DIMS || !buffer->item_size;
+  for (int axis = 0; axis < buffer->ndim && !unfit; ++axis) {
+    strides[axis] = buffer->strides[axis] / buffer->item_size;
+    unfit = buffer->strides[axis] % buffer->item_size != 0;
+  }
+  if (unfit) kc_PyBuffer_Release(buffer);
+  return -unfit;
+}
+
+// Reads a NumPy scalar, which is a buffer with no dimensions.
+KC_SHARED int kc_read_scalar(KcObject* scalar, TVMFFIAny* value) {
+  KcBuffer buffer;
+  if (kc_PyObject_GetBuffer(scalar, &buffer, KC_COMPACT)) return -1;
+  const int family = buffer.ndim ? -1 : kc_family(&buffer);
+  value->type_index = family == kDLFloat ? kTVMFFIFloat : kTVMFFIInt;
+  if (family == kDLFloat) value->v_float64 = kc_PyFloat_AsDouble(scalar);
+  else if (family == kDLBool) value->v_int64 = *(char*)buffer.data != 0;
+  else if (family >= 0) value->v_int64 = kc_PyLong_AsLongLong(scalar);
+  kc_PyBuffer_Release(&buffer);
+  return family < 0 || kc_PyErr_Occurred() ? -1 : 0;
+}
+
 // `self` is the entry point's address or 0, then the tuple of those functions.
 KC_SHARED KcObject* kc_call_directly(KcObject* self, KcObject* const* args, long count) {
-  TVMFFIAny values[KC_MOST_DIRECT], result;
+  TVMFFIAny values[KC_MOST_DIRECT + 2], result;
   result.type_index = kTVMFFINone, result.v_int64 = 0;
   DLTensor tensors[KC_MOST_DIRECT];
   KcBuffer buffers[KC_MOST_DIRECT], *buffer = buffers;
+  int64_t strides[KC_MOST_DIRECT][KERNELCACHE_MAX_DIMS];
+  char notes[KC_MOST_DIRECT] = {0};
   long index;
-  int status = 0, has_stream = KC_DEVICE == kDLCPU;
+  int status = 0, has_notes = 0, has_stream = KC_DEVICE == kDLCPU;
   for (index = 0; index < count && index < KC_MOST_DIRECT; ++index) {
     KcObject *const arg = args[index], *const type = kc_type_of(arg);
     TVMFFIAny* const value = values + index;
@@ -68,21 +103,30 @@ KC_SHARED KcObject* kc_call_directly(KcObject* self, KcObject* const* args, long
       has_stream = 1;  // tvm-ffi takes it from this tensor.
       continue;
     }
-    if (KC_DEVICE != kDLCPU || !known->has_dlpack) break;
-    if (kc_PyObject_GetBuffer(arg, buffer, KC_WRITABLE_C_ARRAY)) break;
-    const char *const formats = "bhilqBHILQefd??", *const format = __builtin_strchr(formats, *buffer->format);
-    const DLTensor described = {
-        buffer->data, {kDLCPU, 0}, buffer->ndim,
-        {(uint8_t)(*buffer->format == '?' ? 6 : (format - formats) / 5), (uint8_t)(buffer->item_size * 8), 1},
-        buffer->shape, 0, 0};
+    if (!known->has_dlpack) {
+      if (!known->type || kc_read_scalar(arg, value)) break;
+      continue;
+    }
+    if (KC_DEVICE != kDLCPU) break;
+    const int strided = kc_PyObject_GetBuffer(arg, buffer, KC_COMPACT);
+    if (strided && kc_borrow_strided(arg, buffer, strides[index])) break;
+    const int family = kc_family(buffer);
+    const DLTensor described = {buffer->data, {kDLCPU, 0}, buffer->ndim,
+                                {(uint8_t)family, (uint8_t)(buffer->item_size * 8), 1},
+                                buffer->shape, strided ? strides[index] : 0, 0};
     *tensor = described;
-    if (buffer++->format[1] || !format) break;
+    if (buffer++->read_only) notes[index] = KC_NOTE_READ_ONLY, has_notes = 1;
+    if (family < 0) break;
   }
-  const TVMFFISafeCallType entry = (TVMFFISafeCallType)kc_PyLong_AsVoidPtr(kc_PyTuple_GetItem(self, 0));
+  const KcEntry entry = (KcEntry)kc_PyLong_AsVoidPtr(kc_PyTuple_GetItem(self, 0));
   const int usual = index == count && has_stream;
   if (usual && entry) {
+    if (has_notes) {
+      kc_give(values + count, kTVMFFIInt, KC_NOTES_FOLLOW);
+      kc_give(values + count + 1, kTVMFFIOpaquePtr, (int64_t)(size_t)notes);
+    }
     void* const thread = kc_PyEval_SaveThread();
-    status = entry(0, values, (int32_t)count, &result);
+    status = entry(0, values, (int)count + 2 * has_notes, &result);
     kc_PyEval_RestoreThread(thread);
   }
   while (buffer != buffers) kc_PyBuffer_Release(--buffer);
@@ -100,10 +144,11 @@ KC_SHARED KcObject* kc_call_directly(KcObject* self, KcObject* const* args, long
 // Called with the GIL held and the addresses of a list and of a tuple of functions: one for other
 // calls, one to raise the entry point's error, one for calls that are checked and need tvm-ffi.
 // Appends the direct function to the list.
-// Called with nothing, it has tvm-ffi raise that error.
-KC_SHARED int kc_offer(KcMethod* method, TVMFFISafeCallType entry, const TVMFFIAny* args, int count) {
+int kc_offer(KcMethod* method, KcEntry entry, const void* packed, int count) {
+  const TVMFFIAny* const args = (const TVMFFIAny*)packed;
   if (count != 2) return -1;
   if (!kc_PyObject_GetBuffer) return 0;
+  method->call = (void (*)(void))kc_call_directly, method->flags = KC_METH_FASTCALL;
   KcObject* self = kc_Py_BuildValue("KO", KC_DEVICE == kDLCPU ? (unsigned long long)entry : 0, args[1].v_ptr);
   KcObject* function = self ? kc_PyCFunction_NewEx(method, self, 0) : 0;
   if (function) kc_PyList_Append((KcObject*)args[0].v_ptr, function);
@@ -112,17 +157,6 @@ KC_SHARED int kc_offer(KcMethod* method, TVMFFISafeCallType entry, const TVMFFIA
   kc_PyErr_Clear();
   return 0;
 }
-
-// tvm.py leaves the `kernelcache_direct_` of binding version 1 alone, since it takes any torch tensor.
-#define KC_DIRECT(symbol, label, light)                                                            \
-  KC_LINKAGE KC_EXPORT int __tvm_ffi_kernelcache_direct2_##symbol(                                 \
-      void* kc_self, const TVMFFIAny* kc_args, int32_t kc_count, TVMFFIAny* kc_result) {           \
-    static KcMethod kc_method = {label, (void (*)(void))kc_call_directly, KC_METH_FASTCALL, 0};    \
-    (void)kc_self, (void)kc_result;                                                                \
-    return kc_offer(&kc_method, light ? __tvm_ffi_##symbol : 0, kc_args, kc_count);                \
-  }
-#else
-#define KC_DIRECT(symbol, label, light)
 #endif
 
 #endif  // KERNELCACHE_DIRECT_H_

@@ -7,17 +7,11 @@
 
 #include <kernelcache/signature.h>
 
-#ifdef __cplusplus
-#define KC_LINKAGE extern "C"
-#else
-#define KC_LINKAGE extern
-#endif
 // Under names of our own, since the source may have included Python.h.
 #define KC_PYTHON(result, name, params) \
   KC_LINKAGE result kc_##name params __asm__(#name) __attribute__((weak, visibility("default")));
 
 typedef struct KcObject { char opaque; } KcObject;
-typedef struct { const char* name; void (*call)(void); int flags; const char* doc; } KcMethod;
 enum { KC_METH_KEYWORDS = 0x2, KC_METH_FASTCALL = 0x80 };
 
 KC_PYTHON(KcObject, PyLong_Type, )
@@ -52,16 +46,6 @@ typedef struct {
   int (*view)(KcObject*, void* dltensor);
   int (*current_stream)(int32_t device_type, int32_t device, void** stream);
 } KcExchange;
-
-typedef struct {  // DLPack's DLTensor, for a source that has no dlpack.h.
-  char* data;
-  int32_t device_type, device, ndim;
-  uint8_t family, bits;
-  uint16_t lanes;
-  int64_t *shape, *strides;
-  uint64_t byte_offset;
-} KcTensor;
-enum { KC_COMPLEX = 5 };
 
 // libtorch's own functions, from `torch_probes` in tensors.py. Each takes an at::Tensor's address.
 typedef struct {

@@ -130,7 +130,7 @@ SUM = "static int sum(const char* s) { int n = 0; while (*s) n = n * 3 % 9973 + 
 
 
 @pytest.fixture(autouse=True)
-def every_header_is_heavy(monkeypatch):
+def every_header_is_heavy(monkeypatch, precompiling_at_once):
     monkeypatch.setattr(precompiled, "_HEAVY_BYTES", 0)
 
 
@@ -234,7 +234,7 @@ def test_an_edit_to_a_precompiled_macro_is_seen(tmp_path, monkeypatch):
     for value in (1, 2):
         write(tmp_path / "lib.h", f"#define V {value}\nint unchanged;")
         assert [kc.KernelCache().load(spec.replace(salt=s)).f() for s in "ab"] == [value] * 2
-    assert sum("c++-cpp-output" in run for run in compiler.runs) == 2
+    assert sum("c++-cpp-output" in run for run in compiler.runs) == 3
 
 
 @pytest.mark.parametrize("way", ["default", "argument", "variable"])

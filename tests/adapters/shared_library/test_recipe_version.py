@@ -11,7 +11,7 @@ import kernelcache as kc
 from kernelcache.adapters.shared_library.backend import RECIPE_VERSION
 from tests.support import need_program, write
 
-GOLDEN = {"2": "52ffcb47d7e56f76"}
+GOLDEN = {"2": "52ffcb47d7e56f76", "3": "639469da607dccbf"}
 
 # It logs the arguments of each compile, and the text that it is given.
 WRAPPER = """#!/bin/sh
@@ -27,6 +27,7 @@ def test_the_version_follows_the_generated_text(root, tmp_path, monkeypatch):
     log = tmp_path / "log"
     script = WRAPPER.format(log=log, compiler=need_program("g++"))
     monkeypatch.setenv("CXX", str(write(tmp_path / "cxx", script, 0o755)))
+    monkeypatch.setenv("MAX_JOBS", "1")  # So that the runtime comes after the source.
     cache = kc.KernelCache(root)
     text = "#define size 4\nint first(const int* x, long n) { return x[n] + N; }\n"
     for backend in ("tvm_ffi", "ctypes"):
@@ -36,5 +37,5 @@ def test_the_version_follows_the_generated_text(root, tmp_path, monkeypatch):
                 kc.KernelSpec(source, functions=["first"], backend=backend, defines={"N": 1})
             )
     generated = re.sub(r"-fdebug-prefix-map=\S+", "", log.read_text())
-    assert generated.count(text) == 4
+    assert generated.count(text) == 4 and generated.count("direct.h") == 2
     assert sha256(generated.encode()).hexdigest()[:16] == GOLDEN[RECIPE_VERSION]

@@ -16,20 +16,23 @@ def test_an_edit_to_one_source_of_twenty_compiles_one(cxx, cache, tmp_path):
     declared = "".join(f'extern "C" int p{n}();' for n in range(19))
     main = declared + f"int total() {{ return {'+'.join(f'p{n}()' for n in range(19))}; }}"
     spec = kc.KernelSpec([*parts, main], functions=["total", "p3"])
-    assert (cache.load(spec).total(), cache.load(spec).p3(), cxx.compiles) == (253, 3, 20)
+    assert (cache.load(spec).total(), cache.load(spec).p3()) == (253, 3)
+    assert cxx.compiles == 21  # One is of the binding's runtime.
     write(parts[5], "int p5(void) { return 1005; }")
-    assert (cache.load(spec).total(), cxx.compiles) == (1253, 21)
+    assert (cache.load(spec).total(), cxx.compiles) == (1253, 22)
     write(tmp_path / "last.h", "#define LAST 200")
-    assert (cache.load(spec).total(), cxx.compiles) == (1353, 22)
+    assert (cache.load(spec).total(), cxx.compiles) == (1353, 23)
     assert len(cache.entries()) == cache.stats.builds == 3
 
 
 def test_sources_compile_at_the_same_time(tmp_path, monkeypatch):
     if host.usable_cores() < 2:
         pytest.skip("a second core is absent")
-    meet = f"touch {tmp_path}/m.$$; until [ $(ls {tmp_path}/m.* | wc -l) = 2 ]; do sleep 0.01; done"
+    both_began = f"[ $(ls {tmp_path}/m.* | wc -l) -ge 2 ]"
+    meet = f"touch {tmp_path}/m.$$; until {both_began}; do sleep 0.01; done"
     monkeypatch.setenv("CXX", str(CountingCompiler(tmp_path, before=meet).path))
-    spec = kc.KernelSpec(["int f() { return 1; }", "int g() { return 2; }"], functions=["f", "g"])
+    sources = ["int f() { return 1; }", "int g() { return 2; }"]
+    spec = kc.KernelSpec(sources, functions=["f", "g"], backend="ctypes")
     module = kc.KernelCache(compile_timeout=60).load(spec)
     assert (module.f(), module.g()) == (1, 2)
 
@@ -45,6 +48,7 @@ def headers(cache):
 
 @pytest.mark.slow
 @pytest.mark.gnu
+@pytest.mark.usefixtures("precompiling_at_once")
 def test_a_second_kernel_precompiles_and_its_inputs_are_tracked(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", need_program("g++"))
     cache, early, late = kc.KernelCache(), tmp_path / "early", tmp_path / "late"
@@ -69,6 +73,7 @@ def test_a_second_kernel_precompiles_and_its_inputs_are_tracked(tmp_path, monkey
 
 @pytest.mark.slow
 @pytest.mark.gnu
+@pytest.mark.usefixtures("precompiling_at_once")
 def test_a_header_that_cannot_be_used_falls_back(tmp_path, monkeypatch, caplog):
     refuse = 'case "$*" in *"c++-cpp-output"*) echo no >&2; exit 1 ;; esac'
     compiler = CountingCompiler(tmp_path, need_program("g++"), before=refuse)
@@ -89,6 +94,7 @@ def test_a_header_that_cannot_be_used_falls_back(tmp_path, monkeypatch, caplog):
     ],
 )
 @pytest.mark.gnu
+@pytest.mark.usefixtures("precompiling_at_once")
 def test_precompiling_changes_no_meaning(tmp_path, monkeypatch, caplog, header, body, used):
     monkeypatch.setenv("CXX", need_program("g++"))
     caplog.set_level("DEBUG", "kernelcache")

@@ -1,0 +1,76 @@
+"""The binding's runtime: code that is the same for every kernel, and is linked into each library.
+
+It takes longer to compile than a small kernel, so its object is kept for each compiler. It is kept
+as a note, like the compiler's description of itself, and so is never listed, counted or shipped.
+"""
+
+import re
+from binascii import a2b_base64, b2a_base64
+from dataclasses import replace
+from pathlib import Path
+
+from kernelcache.adapters.shared_library import command_lines, objects
+from kernelcache.adapters.shared_library.recipe import Glue, Recipe
+from kernelcache.adapters.shared_library.translation import Translation
+from kernelcache.adapters.shared_library.workspace import Workspace
+from kernelcache.adapters.sources import Unit
+from kernelcache.adapters.toolchain import processes
+from kernelcache.adapters.toolchain.arguments import words_of
+from kernelcache.adapters.toolchain.flags import Flags
+from kernelcache.base.hashes import digest, join
+from kernelcache.cache.action import Inputs, Library, Outputs
+from kernelcache.store.inputs import InputSet
+
+# The flags that decide whether two objects can be linked, or where the system's headers are.
+_SHARED_FLAG = re.compile(
+    r"-m|--?target|-arch|--sysroot|-isysroot|-isystem|-idirafter|-stdlib|--gcc-|-fcf-protection"
+)
+
+
+class Runtime:
+    def __init__(self, kernel: Recipe, text: str) -> None:
+        request, given = kernel.request, command_lines.given(kernel)
+        self._language = "c" if all(unit.is_c for unit in request.units) else "c++"
+        self._source = Translation(Unit("kernelcache runtime", text), 0, Glue())
+        words = words_of(argument for argument in given if _SHARED_FLAG.match(argument.words[0]))
+        words += ["--for=host", "-O0", "-fexceptions"]
+        self._recipe = replace(
+            kernel,
+            request=replace(request, spec=request.spec.replace(defines={}, include_dirs=())),
+            flags=Flags(words, roots=kernel.flags.roots),
+            sdk=replace(kernel.sdk, flags=()),
+        )
+        flags = command_lines.host_flags(self._recipe, self._language)
+        machine = {
+            "tools": digest(kernel.action.toolchain),
+            "cpu": kernel.action.abi.get("cpu", ""),
+        }
+        self._name = digest({"text": text, "flags": join([self._language, *flags]), **machine})
+
+    def kept(self, folder: Path) -> Outputs | None:
+        """The object, written into `folder`, if it is kept and its headers have not changed."""
+        context, roots = self._recipe.context, self._recipe.action.roots
+        if not (note := context.notes.read("runtime", self._name)):
+            return None
+        inputs = Inputs(InputSet(note["user"]), InputSet(note["system"]))
+        if any(s.first_change(roots, context.stamps.digest) for s in (inputs.user, inputs.system)):
+            return None
+        try:
+            (path := folder / "kc.runtime.o").write_bytes(a2b_base64(note["object"]))
+        except OSError as error:
+            raise processes.unwritable(error) from error
+        return Outputs(Library(path), inputs)
+
+    def compile(self, parent: Path) -> Outputs:
+        """Compile the object in a new folder below `parent`, and keep it."""
+        try:
+            (folder := parent / "kc.runtime").mkdir()
+        except OSError as error:
+            raise processes.unwritable(error) from error
+        space = Workspace(self._recipe, folder)
+        built = objects.compile_plainly(space, self._source, self._language)[0]
+        if not built.inputs.untracked:
+            encoded = b2a_base64(built.library.path.read_bytes()).decode()
+            inputs = {"user": built.inputs.user.tree, "system": built.inputs.system.tree}
+            self._recipe.context.notes.write("runtime", self._name, {"object": encoded, **inputs})
+        return built
