@@ -11,6 +11,7 @@ from benchmarks.harness import Unavailable
 from benchmarks.report import HEADING, hardware, line
 
 SUITES = (
+    "startup",
     "plain",
     "headers",
     "scale",

@@ -66,19 +66,23 @@ def _warm_start(name: str, work: Any, env: dict[str, str], python: str) -> Itera
 
 def _drop_in(name: str, work: Any, env: dict[str, str], cold_goal: float) -> Iterator[Row]:
     peer = f"{name}'s load_inline"
-    first = [fresh(work, ours, [2], False, env=env)[0] for ours in (True, False)]
-    yield Row(f"{name} drop-in: the first build", first[0], peer, first[1])
-    # The second pays for the precompiled header.
-    second = [fresh(work, ours, [3], False, env=env)[0] for ours in (True, False)]
-    yield Row(f"{name} drop-in: the second build", second[0], peer, second[1])
-    later = [
-        [fresh(work, ours, [4 + n], False, env=env)[0] for ours in (True, False)] for n in range(3)
-    ]
-    ours, theirs = map(statistics.median, zip(*later, strict=True))
+    builds = []  # Each in a process of its own: the build's time, and that process's.
+    for factor in range(2, 8):
+        whole: list[float] = []
+        pair = []
+        for ours in (True, False):
+            with timed(whole):
+                pair += fresh(work, ours, [factor], False, env=env)
+        builds.append([*pair, *whole])
+    for which, build in zip(("first", "second", "third"), builds, strict=False):
+        yield Row(f"{name} drop-in: the {which} build", build[0], peer, build[1], 1 / 1.5)
+    label = f"{name} drop-in: the third program, whose end waits for the precompiled header"
+    yield Row(label, builds[2][2], peer, builds[2][3])
+    ours, theirs, *_ = map(statistics.median, zip(*builds[3:], strict=True))
     yield Row(f"{name} drop-in: a later build", ours, peer, theirs, cold_goal)
 
     hits = _medians(lambda ours: fresh(work, ours, [2, 3, 4], True, env=env))
-    yield Row(f"{name} drop-in: a process's first hit", hits[0][0], peer, hits[0][1])
+    yield Row(f"{name} drop-in: a process's first hit", hits[0][0], peer, hits[0][1], 1)
     yield Row(f"{name} drop-in: a hit", hits[2][0], peer, hits[2][1], 3)
 
 

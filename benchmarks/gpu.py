@@ -15,7 +15,7 @@ KERNELS, ROUNDS, LAUNCHES = 21, 25, 2000
 COUNTS = {"nvrtc": KERNELS, "cupy": KERNELS, "triton": KERNELS, "nvcc": 5, "tvm": 5}
 NAMES = {"cupy": "CuPy", "triton": "Triton", "tvm": "tvm-ffi"}
 WARM = [
-    ("Disk hit, cubin", "load", "nvrtc", "cupy", 1 / 1.5),
+    ("Disk hit, cubin", "load", "nvrtc", "cupy", 1 / 1.4),
     ("Disk hit and first launch, cubin", "first", "nvrtc", "cupy", None),
     ("Disk hit and first launch, cubin", "first", "nvrtc", "triton", 5),
     ("Disk hit, .so", "load", "nvcc", "tvm", 10),

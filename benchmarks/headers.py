@@ -17,7 +17,7 @@ from benchmarks.kernels import PLAIN, VIEW, VIEW_INCLUDES, check
 from kernelcache.adapters.cuda.toolkit import pip_folders
 from kernelcache.base.host import usable_cores
 
-VIEW_KERNELS, CUTLASS_KERNELS, SOURCES = 7, 50, 20
+VIEW_KERNELS, CUTLASS_KERNELS, SOURCES = 9, 50, 20
 PRELUDES = {
     "view": "",
     "cutlass": "#include <cutlass/array.h>\n#include <cutlass/numeric_types.h>\n",
@@ -105,8 +105,10 @@ def run(folder: Path) -> Iterator[Row]:
 
     ours, theirs = (measure(who, "view", VIEW_KERNELS)["times"] for who in ("ours", "tvm"))
     yield Row("TensorView kernel, the first", ours[0], "tvm-ffi", median(theirs))
-    yield Row("TensorView kernel, the second (precompiles)", ours[1], "tvm-ffi", median(theirs))
-    yield Row("TensorView kernel, each later one", median(ours[2:]), "tvm-ffi", median(theirs), 1.8)
+    work = f"TensorView kernel, the slowest of {VIEW_KERNELS} in a row"
+    yield Row(work, max(ours), "tvm-ffi", median(theirs), 1 / 1.5)
+    work = "TensorView kernel, once its headers are precompiled"
+    yield Row(work, median(ours[-4:]), "tvm-ffi", median(theirs), 1.8)
     whole, edited = fresh(edit_one_source, folder, env=env)
     yield Row(f"An edit to one source of {SOURCES}", edited, "building them all", whole)
 

@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks.harness import Row, fresh, import_kernelcache, need, timed
 from benchmarks.kernels import PLAIN, VIEW, check
 
-KERNELS, RUNS, CALLS = 11, 5, 20_000
+KERNELS, RUNS, CALLS, SWEPT_BYTES = 11, 5, 20_000, 256 << 20
 
 
 def loader(who: str, folder: str) -> Callable[[int], Any]:
@@ -39,10 +39,14 @@ def loader(who: str, folder: str) -> Callable[[int], Any]:
     }.get(who, by_hand)
 
 
-def loads(who: str, folder: str) -> dict[str, float]:
+def loads(who: str, folder: str, sweep: bool = False) -> dict[str, float]:
+    """With `sweep`, other work empties the processor's caches before each load."""
+    import numpy as np
+
     load, times, again = loader(who, folder), [], []
-    kernels = []
+    kernels, other_work = [], np.zeros(SWEPT_BYTES * sweep, np.uint8)
     for number in range(KERNELS):
+        other_work += 1
         with timed(times):
             kernels.append(load(number))
     for number, add in enumerate(kernels):
@@ -84,7 +88,7 @@ def run(folder: Path) -> Iterator[Row]:
     }
     peers = ["ours", "tvm", *(["ccache"] if shutil.which("ccache") else [])]
     cold = {who: fresh(loads, who, folder, env=env)["median"] for who in [*peers, "compiler"]}
-    yield Row("Cold build", cold["ours"], "tvm-ffi", cold["tvm"], 10)
+    yield Row("Cold build", cold["ours"], "tvm-ffi", cold["tvm"], 20)
     yield Row("Cold build", cold["ours"], "the bare compiler (floor)", cold["compiler"])
 
     runs = [
@@ -98,6 +102,9 @@ def run(folder: Path) -> Iterator[Row]:
     if "ccache" in peers:
         yield Row("Disk hit, new process", hit("ours"), "ccache, link and load", hit("ccache"))
     yield Row("Disk hit, new process", hit("ours"), "a bare dlopen (floor)", hit("dlopen"))
+    swept = [[fresh(loads, who, folder, True, env=env) for who in peers[:2]] for _ in range(RUNS)]
+    ours, theirs = (median(each["median"] for each in side) for side in zip(*swept, strict=True))
+    yield Row("Disk hit, with cold processor caches", ours, "tvm-ffi", theirs, 8)
     yield Row("First hit of a process", hit("ours", "first"), "tvm-ffi", hit("tvm", "first"), 1)
     yield Row("The same request again", hit("ours", "again"), "tvm-ffi", hit("tvm", "again"), 500)
     for package in ("torch", "numpy"):
