@@ -64,7 +64,7 @@ def test_serving_a_compiled_model_from_s3_under_another_user(tmp_path, monkeypat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["guides/serving.md", "shipping.md"])
+@pytest.mark.parametrize("page", ["guides/serving.md", "reference/shipping.md"])
 def test_the_workflows_pass_actionlint(page, tmp_path):
     (workflow,) = blocks(page, "yaml")
     subprocess.run([need_program("actionlint"), write(tmp_path / "w.yml", workflow)], check=True)

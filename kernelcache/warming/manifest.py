@@ -1,4 +1,4 @@
-"""Manifests: TOML files that list kernels. docs/warming.md describes them."""
+"""Manifests: TOML files that list kernels. docs/reference/warming.md describes them."""
 
 import itertools
 import math

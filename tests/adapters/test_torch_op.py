@@ -150,7 +150,7 @@ def test_two_modules_of_one_spec_are_told_apart(torch, cache, tmp_path):
 
 def test_the_examples_in_the_docs_run(torch):
     """They have a backward pass."""
-    blocks = BLOCK.findall((REPOSITORY / "docs/models.md").read_text())
+    blocks = BLOCK.findall((REPOSITORY / "docs/reference/models.md").read_text())
     names = {"__name__": __name__}
     exec("\n".join(code for marker, code in blocks if marker), names)  # noqa: S102
     assert names["x"].grad.tolist() == [3, 12]
