@@ -1,9 +1,11 @@
 """Each page's Python blocks run in order, in one process, in an empty folder."""
 
 import re
+from dataclasses import fields
 
 import pytest
 
+from kernelcache.settings import Settings, variable
 from tests.support import REPOSITORY, run_python
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
@@ -32,3 +34,15 @@ def test_the_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
             assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+
+
+def test_the_readme_links_to_every_page():
+    readme, *others = PAGES
+    linked = set(re.findall(r"\]\(([^)#]+)", readme.read_text()))
+    assert {str(page.relative_to(REPOSITORY)) for page in others} <= linked
+
+
+def test_the_page_of_settings_lists_each_with_its_variable():
+    text = (REPOSITORY / "docs/reference/settings.md").read_text()
+    listed = dict(re.findall(r"(?m)^\| `(\w+)` \| `(\w+)` \|", text))
+    assert listed == {field.name: variable(field.name) for field in fields(Settings)}

@@ -8,7 +8,6 @@ import subprocess
 import pytest
 
 from tests.support import (
-    LOAD_VALUE,
     REPOSITORY,
     environment,
     need_program,
@@ -35,26 +34,37 @@ def shell(script, folder, *, prefix=(), status=0, **variables):
     return done.stdout + done.stderr
 
 
-def test_warming_in_ci_and_asking_why(tmp_path):
-    write(tmp_path / "program.py", "import sys, kernelcache as kc\nsys.argv += ['7']" + LOAD_VALUE)
+def test_the_first_kernel_then_warming_it_in_ci_and_asking_why(tmp_path):
+    program = blocks("guides/first-kernel.md", "python")[0]
+    write(tmp_path / "scale.py", program)
+    write(tmp_path / "program.py", program)
+    session = blocks("guides/first-kernel.md", "console")[0]
+    runs = re.findall(r"\$ (.*)\n(.*\n)", session)
+    assert [shell(command, tmp_path) for command, _ in runs] == [shown for _, shown in runs] != []
+
     record, build, deploy = blocks("guides/warm-in-ci.md", "sh")
     shell(record, tmp_path)
     shell(build, tmp_path, KERNELCACHE_DIR=tmp_path / "ci")
-    assert "7 disk" in shell(deploy, tmp_path, KERNELCACHE_DIR=tmp_path / "pod")
+    assert "[3. 3. 3. 3.] disk" in shell(deploy, tmp_path, KERNELCACHE_DIR=tmp_path / "pod")
+
+    write(tmp_path / "program.py", program.replace('"FACTOR": 3', '"FACTOR": 4'))
     (ask,) = blocks("guides/why-it-compiled.md", "sh")
-    assert "not built before" in shell(ask, tmp_path, KERNELCACHE_DIR=tmp_path / "cold")
+    (shown,) = blocks("guides/why-it-compiled.md", "text")
+    said = shell(ask, tmp_path, KERNELCACHE_DIR=tmp_path / "pod")
+    for line in shown.splitlines():
+        assert re.sub(r" \w{12}\)$", "", line) in said  # The key depends on the compiler.
 
 
 @pytest.mark.slow
 @pytest.mark.needs("torch", "obstore", "cryptography")
 def test_serving_a_compiled_model_from_s3_under_another_user(tmp_path, monkeypatch):
-    keygen, warm, start = blocks("guides/serving.md", "sh")
+    keygen, warm, start, export = blocks("guides/serving.md", "sh")
     (program,) = blocks("guides/serving.md", "python")
     ci = write(tmp_path / "ci/serve.py", program).parent
     (tmp_path / "s3").mkdir()
     with servers.seaweedfs(tmp_path / "s3") as endpoint, servers.another_users_folder() as pod:
         servers.point_clouds_at(endpoint, monkeypatch)
-        shell(keygen + warm, ci, TMPDIR=ci)
+        shell(keygen + warm + export, ci, TMPDIR=ci)
         for name in ("serve.py", "ci.key.pub"):
             shutil.copy(ci / name, pod)
         own = dict.fromkeys(("HOME", "TMPDIR", "XDG_CONFIG_HOME"), pod)
@@ -64,7 +74,7 @@ def test_serving_a_compiled_model_from_s3_under_another_user(tmp_path, monkeypat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["guides/serving.md", "reference/shipping.md"])
+@pytest.mark.parametrize("page", ["guides/serving.md", "guides/warm-in-ci.md"])
 def test_the_workflows_pass_actionlint(page, tmp_path):
     (workflow,) = blocks(page, "yaml")
     subprocess.run([need_program("actionlint"), write(tmp_path / "w.yml", workflow)], check=True)

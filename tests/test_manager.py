@@ -160,5 +160,5 @@ def test_submit_builds_in_the_background(cache):
 
 
 def test_the_public_names_are_those_in_the_docs():
-    text = "".join(page.read_text() for page in (REPOSITORY / "docs").glob("*.md"))
+    text = "".join(page.read_text() for page in (REPOSITORY / "docs").rglob("*.md"))
     assert set(re.findall(r"\bkc\.([A-Za-z_]+)", text)) - {"argN"} == set(kc.__all__)
