@@ -13,7 +13,6 @@ from kernelcache.adapters.interface import (
     Context,
     Loaded,
     MemoryPlan,
-    Needs,
     Plan,
     Request,
 )
@@ -24,7 +23,7 @@ from kernelcache.adapters.toolchain.roots import Root
 from kernelcache.base import host
 from kernelcache.base.hashes import join
 from kernelcache.base.stamps import Stamps
-from kernelcache.cache.action import Inputs, Library, Outputs
+from kernelcache.cache.action import Inputs, Library, Needs, Outputs
 from kernelcache.errors import KernelCacheError, SpecError, ToolchainError, Unloadable
 from kernelcache.spec import KernelSpec, Source
 
@@ -60,7 +59,7 @@ class External(Backend):
     def plan(self, request: Request) -> Plan | MemoryPlan:
         spec, needs = _resolved(request, self.platform), Needs.of_machine()
         if "native" in request.target.archs or any("=native" in flag for flag in spec.flags):
-            needs.abi["cpu"] = host.cpu_identity()
+            needs.assume(cpu=host.cpu_identity())
         roots, device = request.roots() | _flag_roots(request), request.target.device
         stores = _stores(self._adapter)
         try:

@@ -5,7 +5,7 @@ sees the store. The manager runs the plan, and never sees a compiler.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, field, replace
+from dataclasses import KW_ONLY, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -16,14 +16,11 @@ from kernelcache.adapters.steps import Step, Steps
 from kernelcache.adapters.toolchain.compilers import ToolContext
 from kernelcache.adapters.toolchain.flags import Flags, read_flags
 from kernelcache.adapters.toolchain.roots import Root
-from kernelcache.base import host
 from kernelcache.base.hashes import join
 from kernelcache.base.stamps import Watch
 from kernelcache.base.structs import struct
-from kernelcache.cache.action import Action, Inputs, Label, Library
-from kernelcache.errors import ToolchainError
+from kernelcache.cache.action import Action, Inputs, Label, Library, Needs
 from kernelcache.spec import KernelSpec
-from kernelcache.store.records import Record
 
 
 class _Adapter(Protocol):
@@ -79,32 +76,8 @@ class Plan(Step):
 class MemoryPlan(Action):
     """A kernel that is compiled in the process and never touches the disk."""
 
+    _: KW_ONLY
     compile: Callable[[], tuple[Loaded, Inputs]]
-
-
-@struct
-class Needs:
-    """What a backend asks of the machine and its tools, whatever the source. See `Action`."""
-
-    roots: dict[str, str] = field(default_factory=dict)
-    toolchain: Mapping[str, str] = field(default_factory=dict)
-    missing_tool: ToolchainError | None = None
-    abi: dict[str, str] = field(default_factory=dict)
-    compatible: dict[str, Callable[[str], bool]] = field(default_factory=dict)
-    obstacle: Callable[[Record], str | None] = lambda record: None
-
-    @staticmethod
-    def of_machine() -> "Needs":
-        """This operating system and processor family, and this C library or an older one."""
-        abi = host.platform_abi()
-        return Needs(abi=abi, compatible={"libc": host.no_newer_than(abi["libc"])})
-
-    def on(self, platform: Platform, target: Target) -> "Needs":
-        """A copy with the target's architectures. Only "this device" accepts other ones."""
-        abi, compatible = platform.abi(target)
-        accepted = compatible if target.device is not None else {}
-        fits = (self.abi | abi, self.compatible | accepted, partial(platform.obstacle, target))
-        return Needs(self.roots, self.toolchain, self.missing_tool, *fits)
 
 
 @struct
@@ -153,7 +126,7 @@ class Request:
         """A copy that builds for `target` in place of its own. `needs` is changed to say so."""
         if target == self.target:
             return self
-        needs.abi["arch"] = ",".join(target.archs)
+        needs.assume(arch=",".join(target.archs))
         return replace(self, target=target, label=replace(self.label, target=str(target)))
 
     def read_flags(self) -> Flags:
@@ -191,6 +164,14 @@ class Backend:
     def needs(self, target: Target) -> Needs | None:
         """None if they depend on the spec. A record alone cannot be judged then."""
         return None
+
+    def _on(self, target: Target, needs: Needs) -> Needs:
+        """A copy with the target's architectures. Only "this device" accepts other ones."""
+        abi, compatible = self.platform.abi(target)
+        accepted = compatible if target.device is not None else {}
+        obstacle = partial(self.platform.obstacle, target)
+        fits = ({**needs.abi, **abi}, {**needs.compatible, **accepted}, obstacle)
+        return Needs(needs.roots, needs.toolchain, needs.missing_tool, *fits)
 
     def split(self, unit: Unit) -> list[Unit]:
         """The pieces of a source that are hooked and compiled separately."""

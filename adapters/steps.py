@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import field, replace
+from dataclasses import KW_ONLY, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 class Step(Action):
     """An action together with the way to build it."""
 
+    _: KW_ONLY
     build: Callable[[Path], Outputs]
     """Gets an empty private folder, which outlives any use of the files in it."""
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from kernelcache.adapters import DEFAULT_KIND
 from kernelcache.adapters.calls.kernel import Kernel, Traits, Writes
-from kernelcache.adapters.interface import Loaded, Needs, Plan, Request
+from kernelcache.adapters.interface import Loaded, Plan, Request
 from kernelcache.adapters.packages import find_package, read_constants
 from kernelcache.adapters.platforms import Target
 from kernelcache.adapters.shared_library.backend import NativeBackend
@@ -27,7 +27,7 @@ from kernelcache.base.capacity import GIB
 from kernelcache.base.forks import cached_property
 from kernelcache.base.hashes import digest
 from kernelcache.base.structs import struct
-from kernelcache.cache.action import Library
+from kernelcache.cache.action import Library, Needs
 from kernelcache.errors import LoadError, SpecError, ToolchainError, Unloadable
 
 NAME = "TORCH_EXTENSION_NAME"

@@ -19,7 +19,6 @@ from kernelcache.adapters.interface import (
     Context,
     Loaded,
     MemoryPlan,
-    Needs,
     Plan,
     Request,
 )
@@ -45,7 +44,7 @@ from kernelcache.base.hashes import digest
 from kernelcache.base.stamps import Stamps
 from kernelcache.base.threads import in_parallel
 from kernelcache.base.versions import parse_version
-from kernelcache.cache.action import Inputs, Library, Outputs
+from kernelcache.cache.action import Inputs, Library, Needs, Outputs
 from kernelcache.errors import SpecError, ToolchainError, Unloadable
 
 # It is a part of every stored request, so it must never change. Raise `_BUILD_VERSION` instead.
@@ -149,7 +148,7 @@ class _Stored(_Metal):
         parts = _parts(request, options) | dialect.parts() | {"recipe": _RECIPE_VERSION}
         compiles = any(unit.payload is None for unit in request.units)
         needs = self.needs(request.target) if compiles else Needs()
-        roots, missing = whole.roots() | options.flags.roots | needs.roots, needs.missing_tool
+        roots, missing = {**whole.roots(), **options.flags.roots, **needs.roots}, needs.missing_tool
 
         def build(unit: Unit, source: int, folder: Path) -> Outputs:
             environ = {n: v for n, v in self.context.environ.items() if n not in _HIDDEN_VARIABLES}

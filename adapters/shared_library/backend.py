@@ -8,7 +8,7 @@ from typing import cast
 
 from kernelcache.adapters import DEFAULT_KIND, targets
 from kernelcache.adapters.calls.symbols import check_function_names
-from kernelcache.adapters.interface import Backend, Loaded, Needs, Plan, Request
+from kernelcache.adapters.interface import Backend, Loaded, Plan, Request
 from kernelcache.adapters.platforms import Target, import_object
 from kernelcache.adapters.shared_library.recipe import Glue, NativePlatform, Recipe, Sdk
 from kernelcache.adapters.sources import check_format
@@ -17,7 +17,7 @@ from kernelcache.adapters.toolchain.announced import announced_roots
 from kernelcache.base import host
 from kernelcache.base.forks import cached_property
 from kernelcache.base.hashes import join
-from kernelcache.cache.action import Action, Library, Outputs
+from kernelcache.cache.action import Action, Library, Needs, Outputs
 from kernelcache.errors import LoadError, SpecError, ToolchainError
 
 INCLUDE = os.path.join(os.path.dirname(os.path.dirname(os.path.realpath(__file__))), "include")
@@ -58,9 +58,9 @@ class NativeBackend(Backend):
         return self._needs_and_target(target)[0]
 
     def _needs_and_target(self, target: Target) -> tuple[Needs, Target]:
-        needs = self._needs.on(self.platform, target)
+        needs = self._on(target, self._needs)
         if "native" in target.archs:
-            needs.abi["cpu"] = self._cpu
+            needs.assume(cpu=self._cpu)
         if needs.missing_tool is None:
             try:
                 target = self.platform.target_for(target, self._compilers)
@@ -80,7 +80,7 @@ class NativeBackend(Backend):
         flags, (needs, target) = request.read_flags(), self._needs_and_target(request.target)
         request = request.aimed_at(target, needs)
         if "=native" in " ".join([*flags.compile, *flags.link]):
-            needs.abi["cpu"] = self._cpu
+            needs.assume(cpu=self._cpu)
         keyed = request.keyed(
             needs, flags.roots, flags=join(flags.compile), link_flags=join(flags.link)
         )

@@ -6,9 +6,8 @@ The user's own headers are not judged: only a spec says where they are.
 from dataclasses import replace
 
 from kernelcache.adapters import platforms, targets
-from kernelcache.adapters.interface import Needs
 from kernelcache.base import host
-from kernelcache.cache.action import Action, Label
+from kernelcache.cache.action import Action, Label, Needs
 from kernelcache.cache.matcher import mismatch
 from kernelcache.errors import KernelCacheError
 from kernelcache.manager import KernelCache
@@ -38,7 +37,7 @@ class Fitter:
     def _judge(self, record: Record) -> Verdict:
         machine = Needs.of_machine()
         cpu = {"cpu": host.cpu_identity()} if "cpu" in record.abi else {}
-        abi = {name: (machine.abi | cpu).get(name, built) for name, built in record.abi.items()}
+        abi = {name: {**machine.abi, **cpu}.get(name, built) for name, built in record.abi.items()}
         if why := _misfit(record, replace(machine, abi=abi, toolchain=record.toolchain)):
             return False, why
         kind = record.target.partition(":")[0]
@@ -51,7 +50,7 @@ class Fitter:
             return False, why.partition("; ")[0]
         if (needs := backend.needs(target)) is None:
             return None, unknown
-        why = needs.obstacle(record) or _misfit(record, replace(needs, abi=needs.abi | cpu))
+        why = needs.obstacle(record) or _misfit(record, replace(needs, abi={**needs.abi, **cpu}))
         if not (why or needs.missing_tool):
             why = self._system_change(record, needs)
         return not why, why or ""

@@ -7,6 +7,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, Protocol
 
+from kernelcache.base import host
 from kernelcache.base.hashes import Key, RequestId, entry_key, request_id
 from kernelcache.base.structs import struct
 from kernelcache.errors import CompileError, SpecError, ToolchainError
@@ -100,13 +101,9 @@ class Text(Protocol):
 
 
 @struct
-class Action:
-    """What a cache is asked for: all that decides whether an earlier build fits."""
+class Needs:
+    """What a build asks of the machine and its tools, whatever the source."""
 
-    _: KW_ONLY
-    label: Label
-    parts: Mapping[str, str]
-    """The request. It holds no absolute path, and nothing that needs a toolchain to learn."""
     roots: Mapping[str, str] = field(default_factory=dict)
     """The folder that each named root of the inputs stands for on this machine."""
     toolchain: Mapping[str, str] = field(default_factory=dict)
@@ -118,6 +115,25 @@ class Action:
     """For a name in an entry's ABI: whether a value other than ours would run here too."""
     obstacle: Callable[[Record], str | None] = lambda record: None
     """Why an entry whose ABI fits cannot run here all the same, such as too old a driver."""
+
+    @staticmethod
+    def of_machine() -> "Needs":
+        """This operating system and processor family, and this C library or an older one."""
+        abi = host.platform_abi()
+        return Needs(abi=abi, compatible={"libc": host.no_newer_than(abi["libc"])})
+
+    def assume(self, **abi: str) -> None:
+        self.abi = {**self.abi, **abi}
+
+
+@struct
+class Action(Needs):
+    """What a cache is asked for: all that decides whether an earlier build fits."""
+
+    _: KW_ONLY
+    label: Label
+    parts: Mapping[str, str]
+    """The request. It holds no absolute path, and nothing that needs a toolchain to learn."""
     units: Sequence[Text] = ()
     """Kept beside the entry for `inspect`."""
     device: int | None = None

@@ -13,7 +13,7 @@ from pathlib import Path
 from kernelcache.base import host
 from kernelcache.base.hashes import digest
 from kernelcache.base.stamps import hash_file
-from kernelcache.cache.action import Action, Label, Outputs
+from kernelcache.cache.action import Action, Label, Needs, Outputs
 from kernelcache.cache.build_cache import BuildCache
 from kernelcache.cache.hit import Hit
 from kernelcache.errors import StoreError, ToolchainError
@@ -37,13 +37,13 @@ class KeyedFiles:
         abi: Mapping[str, str] | None = None,
         compatible: Mapping[str, Callable[[str], bool]] | None = None,
     ) -> None:
-        platform = host.platform_abi()
+        machine = Needs.of_machine()
         self.builds = builds
         self.action = Action(
             label=label,
             parts={"framework": label.backend, "key": key},
-            abi={**platform, **(abi or {})},
-            compatible={"libc": host.no_newer_than(platform["libc"]), **(compatible or {})},
+            abi={**machine.abi, **(abi or {})},
+            compatible={**machine.compatible, **(compatible or {})},
             counted=False,
         )
 

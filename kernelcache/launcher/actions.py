@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from kernelcache.adapters.toolchain.arguments import Role, values, words_of
 from kernelcache.adapters.toolchain.compilers import Tool
 from kernelcache.base import host
-from kernelcache.cache.action import Action, Label
+from kernelcache.cache.action import Action, Label, Needs
 from kernelcache.errors import ToolchainError
 from kernelcache.launcher.command import Command
 from kernelcache.launcher.request import BACKEND, PINNED, Request
@@ -33,9 +33,9 @@ def compile_action(
 
 def machine_action(label: Label, parts: Mapping[str, str], toolchain: Mapping[str, str]) -> Action:
     """For this operating system and processor family, and this C library or an older one."""
-    abi = host.platform_abi()
-    compatible = {"libc": host.no_newer_than(abi["libc"])}
-    return Action(label=label, parts=parts, toolchain=toolchain, abi=abi, compatible=compatible)
+    action = Action(label=label, parts=parts, **vars(Needs.of_machine()))
+    action.toolchain = toolchain
+    return action
 
 
 def identity(tools: Sequence[Tool]) -> dict[str, str]:
