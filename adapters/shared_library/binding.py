@@ -150,7 +150,7 @@ def _c_table(export: _Export) -> tuple[str, list[str]] | None:
     types = ", ".join(f"__typeof__({like})" for like in likes) or "void"
     statements = [
         *(f"__attribute__((unused)) {declaration}" for declaration in declarations),
-        f"_Static_assert(__builtin_types_compatible_p(__typeof__({export.name}), "
+        f"__extension__ _Static_assert(__builtin_types_compatible_p(__typeof__({export.name}), "
         f'__typeof__({call})({types})), "kernelcache misread the parameters of {export.name}")',
         f"static const unsigned kc_table[] = {{{', '.join(codes)}}}",
     ]
@@ -178,8 +178,8 @@ def _c_entry(export: _Export) -> str:
     return (
         f"KC_ENTRY_POINT({export.symbol}) {{\n"
         f"{statements}"
-        f'  _Static_assert({plain}, "kernelcache cannot bind {export.name}: parameters must be '
-        'numbers or pointers to them, and the result a number or void");\n'
+        f'  __extension__ _Static_assert({plain}, "kernelcache cannot bind {export.name}: '
+        'parameters must be numbers or pointers to them, and the result a number or void");\n'
         f"  KcCall kc_call = {{{export.labels}, kc_table, -1, -1}};\n"
         f"  KcValue kc_values[{len(likes) + 1}];\n"
         "  if (kc_unpack(&kc_call, kc_args, kc_count, kc_values)) return -1;\n"

@@ -68,6 +68,12 @@ def test_a_damaged_runtime_is_compiled_again(root):
 
 
 @pytest.mark.gnu
+def test_a_c_source_builds_as_strict_c99(cache):
+    source, flags = kc.Source("k.c", "int f(int x) { return x; }"), ["-std=c99", "-pedantic-errors"]
+    assert cache.load(kc.KernelSpec(source, functions=["f"], flags=flags)).f(2) == 2
+
+
+@pytest.mark.gnu
 def test_calls_on_numpy_import_neither_tvm_ffi_nor_torch():
     code = """
         import numpy as np
