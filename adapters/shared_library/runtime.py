@@ -15,10 +15,12 @@ from kernelcache.adapters.shared_library.translation import Translation
 from kernelcache.adapters.shared_library.workspace import Workspace
 from kernelcache.adapters.sources import Unit
 from kernelcache.adapters.toolchain import processes
-from kernelcache.adapters.toolchain.arguments import words_of
+from kernelcache.adapters.toolchain.arguments import Role, values, words_of
 from kernelcache.adapters.toolchain.flags import Flags
+from kernelcache.adapters.toolchain.roots import link_name
 from kernelcache.base.hashes import digest, join
 from kernelcache.cache.action import Inputs, Library, Outputs
+from kernelcache.errors import CompileError
 from kernelcache.store.inputs import InputSet
 
 # The flags that decide whether two objects can be linked, or where the system's headers are.
@@ -29,7 +31,9 @@ _SHARED_FLAG = re.compile(
 
 class Runtime:
     def __init__(self, kernel: Recipe, text: str) -> None:
-        request, given = kernel.request, command_lines.given(kernel)
+        request, given = kernel.request, list(command_lines.given(kernel))
+        self._folders = [*map(link_name, request.include_roots())]
+        self._folders += values(given, Role.HEADER_FOLDER)
         self._language = "c" if all(unit.is_c for unit in request.units) else "c++"
         self._source = Translation(Unit("kernelcache runtime", text), 0, Glue())
         words = words_of(argument for argument in given if _SHARED_FLAG.match(argument.words[0]))
@@ -64,13 +68,24 @@ class Runtime:
     def compile(self, parent: Path) -> Outputs:
         """Compile the object in a new folder below `parent`, and keep it."""
         try:
-            (folder := parent / "kc.runtime").mkdir()
-        except OSError as error:
-            raise processes.unwritable(error) from error
-        space = Workspace(self._recipe, folder)
-        built = objects.compile_plainly(space, self._source, self._language)[0]
+            built = self._compile(self._recipe, parent / "kc.runtime")
+        except CompileError as error:
+            if not (self._folders and re.search("file not found|No such file", error.log)):
+                raise
+            # The compiler finds its standard headers only in this kernel's folders. Other kernels
+            # may not name those, so the object is not kept.
+            words = [*self._recipe.flags.compile, *(f"-I{folder}" for folder in self._folders)]
+            recipe = replace(self._recipe, flags=replace(self._recipe.flags, compile=words))
+            return self._compile(recipe, parent / "kc.own-runtime")
         if not built.inputs.untracked:
             encoded = b2a_base64(built.library.path.read_bytes()).decode()
             inputs = {"user": built.inputs.user.tree, "system": built.inputs.system.tree}
             self._recipe.context.notes.write("runtime", self._name, {"object": encoded, **inputs})
         return built
+
+    def _compile(self, recipe: Recipe, folder: Path) -> Outputs:
+        try:
+            folder.mkdir()
+        except OSError as error:
+            raise processes.unwritable(error) from error
+        return objects.compile_plainly(Workspace(recipe, folder), self._source, self._language)[0]

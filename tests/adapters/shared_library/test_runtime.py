@@ -1,13 +1,16 @@
 """The binding's runtime is compiled once, and the usual call needs no `tvm_ffi` package."""
 
+import os
+import re
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
 
 import kernelcache as kc
 from kernelcache.adapters.shared_library import backend
-from tests.support import AXPY, run_python, write
+from tests.support import AXPY, need_program, run_python, write
 
 pytestmark = pytest.mark.oldest
 
@@ -65,6 +68,18 @@ def test_a_damaged_runtime_is_compiled_again(root):
     (note,) = root.glob("v1/local/runtime-*")
     note.write_bytes(note.read_bytes().replace(b"AAAA", b"AAAB"))
     assert kc.KernelCache().load(returning(2)).f() == 2
+
+
+@pytest.mark.gnu
+def test_the_standard_headers_may_be_in_the_kernels_own_folders(root, monkeypatch):
+    compiler = need_program("g++")
+    asked = [compiler, "-E", "-v", "-xc++", os.devnull]
+    listed = subprocess.run(asked, capture_output=True, text=True, check=True).stderr
+    first, *others = re.findall(r"(?m)^ (/\S*/c\+\+\S*)$", listed)
+    monkeypatch.setenv("CXX", f"{compiler} -nostdinc++")
+    spec = returning(1, include_dirs=[first], flags=[f"-I{folder}" for folder in others])
+    assert kc.KernelCache().load(spec).f() == 1
+    assert kc.KernelCache().load(spec).cache_info.origin == "disk"
 
 
 @pytest.mark.gnu
