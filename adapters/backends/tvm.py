@@ -106,7 +106,7 @@ def _version(package: str) -> str:
 
 
 class _Function:
-    """The calls of one function that go through the `tvm_ffi` package, which the first imports."""
+    """One function's calls through the `tvm_ffi` package. The first such call imports it."""
 
     def __init__(self, library: TvmLibrary, name: str) -> None:
         self._library, self._name = library, name
@@ -116,7 +116,7 @@ class _Function:
         return self._library.module.get_function(symbol_of(self._name))
 
     def call(self, *args: Any) -> Any:
-        """For a function of our binding."""
+        """Call a function of our binding. Retries with stand-ins for what tvm-ffi cannot pass."""
         try:
             return self.exported(*args)
         except (BufferError, OverflowError, TypeError) as error:

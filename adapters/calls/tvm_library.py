@@ -65,7 +65,8 @@ class TvmLibrary:
         self._handle = _dlopen(os.fsencode(path), os.RTLD_LAZY)
         if not self._handle:
             raise unloadable(path, os.fsdecode(_dlerror() or b"the loader gives no reason"))
-        # tvm-ffi fills in this variable of a library, and gives an older torch the exchange API.
+        # Two cases need tvm_ffi at once: a library with this variable, which tvm-ffi fills in, and
+        # an older torch, which gets DLPack's exchange API from tvm-ffi's import.
         tensor = getattr(sys.modules.get("torch"), "Tensor", None)
         if _dlsym(self._handle, b"__tvm_ffi__library_ctx") or (
             tensor and not hasattr(tensor, "__dlpack_c_exchange_api__")

@@ -13,8 +13,9 @@ This holds for gcc alone. clang expands macros in pragmas (`#pragma pack(N)`) wh
 not when it preprocesses. Whatever goes wrong, the kernel is compiled plainly.
 
 Precompiling takes over twice as long as a plain compile. So it runs in the background, on a spare
-job, while kernels go on being compiled plainly. Anyone waits for it only once an opening has proved
-to be a habit: the program's end does, and so does a build where no job is spare.
+job, while kernels go on being compiled plainly. Nothing waits for it until `_HABIT` kernels have
+had the same opening. From then on the program's end waits for it, and so does a build that has no
+job to spare.
 """
 
 import logging
@@ -43,7 +44,7 @@ log = logging.getLogger("kernelcache")
 
 # About 0.3 s of parsing. Below it, a header of tens of megabytes saves too little.
 _HEAVY_BYTES = 1_500_000
-# After this many kernels with one opening, waiting has cost as much as the header will.
+# This many plain compiles of one opening cost about as much as precompiling it.
 _HABIT = 3
 _SOURCE = "kc.unit.cpp"
 _PREPROCESSED = "kc.unit.ii"
@@ -145,7 +146,7 @@ class _Attempt:
         self._recipe.context.notes.write("openings", self._name, {"by": [], "usable": False})
 
     def header(self) -> Outputs | None:
-        """The precompiled opening, if it is there or worth waiting for. Else it may be begun."""
+        """The precompiled opening, if it is stored or worth waiting for. May start a job for it."""
         if (kernels := self.count_kernels()) < 2:
             return None
         steps, plan = self._steps, self._recipe.action

@@ -125,8 +125,9 @@ class Stamps:
     def save_watch(self, name: str, watch: "Watch") -> None:
         """Note the stamps behind an answer, for `still_holds` in another process.
 
-        torch has thousands of headers, so their stamps are kept as one hash. Absent files are kept
-        as they are, and so is one file of each image, whose stamp names the mounted disk.
+        torch has thousands of headers, so their stamps are kept as one hash. Two kinds are listed
+        apart: absent files, and one file of each disk image. The hash leaves out the part of a
+        stamp that names the mounted disk, so that file checks it.
         """
         if self._notes is not None and watch.reliable:
             found = {path: known for path, known in watch.stamps.items() if known}
