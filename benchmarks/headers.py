@@ -71,7 +71,8 @@ def loads(who: str, work: str, count: int, folder: str, threads: int = 1) -> dic
 
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(load, range(count)))
-    return {"times": times, "hashed": max(hashed.values(), default=0)}
+    counts = [count for path, count in hashed.items() if not path.startswith(("/proc/", "/sys/"))]
+    return {"times": times, "hashed": max(counts, default=0)}
 
 
 def edit_one_source(folder: str) -> list[float]:

@@ -102,9 +102,11 @@ def run(folder: Path) -> Iterator[Row]:
     if "ccache" in peers:
         yield Row("Disk hit, new process", hit("ours"), "ccache, link and load", hit("ccache"))
     yield Row("Disk hit, new process", hit("ours"), "a bare dlopen (floor)", hit("dlopen"))
-    swept = [[fresh(loads, who, folder, True, env=env) for who in peers[:2]] for _ in range(RUNS)]
-    ours, theirs = (median(each["median"] for each in side) for side in zip(*swept, strict=True))
+    trio = ("ours", "tvm", "dlopen")
+    swept = [[fresh(loads, who, folder, True, env=env)["median"] for who in trio] for _ in range(3)]
+    ours, theirs, floor = map(median, zip(*swept, strict=True))
     yield Row("Disk hit, with cold processor caches", ours, "tvm-ffi", theirs, 8)
+    yield Row("Disk hit, with cold processor caches", ours, "a bare dlopen (floor)", floor)
     yield Row("First hit of a process", hit("ours", "first"), "tvm-ffi", hit("tvm", "first"), 1)
     yield Row("The same request again", hit("ours", "again"), "tvm-ffi", hit("tvm", "again"), 500)
     for package in ("torch", "numpy"):

@@ -27,6 +27,7 @@ from kernelcache.store.inputs import InputSet
 _SHARED_FLAG = re.compile(
     r"-m|--?target|-arch|--sysroot|-isysroot|-isystem|-idirafter|-stdlib|--gcc-|-fcf-protection"
 )
+_EXCEPTION_FLAGS = ("-fexceptions", "-fno-exceptions")
 
 
 class Runtime:
@@ -37,7 +38,9 @@ class Runtime:
         self._language = "c" if all(unit.is_c for unit in request.units) else "c++"
         self._source = Translation(Unit("kernelcache runtime", text), 0, Glue())
         words = words_of(argument for argument in given if _SHARED_FLAG.match(argument.words[0]))
-        words += ["--for=host", "-O0", "-fexceptions"]
+        words += ["--for=host", "-O0"]
+        if len(kernel.compilers) == 1:  # Or else another compiler's sources may still throw.
+            words += (a.words[0] for a in given if a.words[0] in _EXCEPTION_FLAGS)
         self._recipe = replace(
             kernel,
             request=replace(request, spec=request.spec.replace(defines={}, include_dirs=())),

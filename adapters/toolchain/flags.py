@@ -28,15 +28,17 @@ from kernelcache.base.structs import struct
 from kernelcache.errors import SpecError
 
 _TEXT_ROLES = (Role.DEFINE, Role.UNDEFINE, Role.LIBRARY, Role.NAME)
-# These patterns are compiled on first use, since most specs have no flags.
-_FORWARDED_LIST = r"(?s)(-W[lpa],|-X(?:compiler|linker)[=,]|--\w+-options=)(.*)"
+_FORWARDED_LISTS = ("-Wl,", "-Wp,", "-Wa,", "-Xcompiler=", "-Xcompiler,", "-Xlinker=", "-Xlinker,")
 _SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".s", ".S")
 SHARED_LIBRARY = r".*\.(so(\.\d+)*|dylib)"
+# Each of these starts a flag that makes a compiler read files which it does not report.
 _UNTRACKABLE = (
-    r"-B(?!static|dynamic|symbolic|no-symbolic|shareable|group)|--?specs|-wrapper|-fplugin|-fpass-plugin|-fmodule|-fcxx-modules|-fprebuilt-module"
-    r"|-include-pch|-ivfsoverlay|--config|-fbranch-probabilities|--gcc-toolchain|-iprefix"
-    r"|-fprofile-(instr-|sample-)?use($|=(?!.*\.prof(data)?$))|-fauto-profile$|-ccbin|--compiler-bindir"
+    *("-B", "-specs", "--specs", "-wrapper", "--config", "--gcc-toolchain", "-iprefix"),
+    *("-fplugin", "-fpass-plugin", "-fmodule", "-fcxx-modules", "-fprebuilt-module"),
+    *("-include-pch", "-ivfsoverlay", "-fbranch-probabilities", "-ccbin", "--compiler-bindir"),
 )
+_LINKER_MODES = ("-Bstatic", "-Bdynamic", "-Bsymbolic", "-Bno-symbolic", "-Bshareable", "-Bgroup")
+_UNNAMED_PROFILE = r"-fprofile-(instr-|sample-)?use($|=(?!.*\.prof(data)?$))|-fauto-profile$"
 # Response files may name one another; this only has to stop a cycle.
 _MAX_NESTING = 16
 
@@ -59,6 +61,20 @@ def read_flags(flags: Sequence[str], link_flags: Sequence[str], watch: Watch, ba
         result.compile = _Rewriter(result, result.compile_files, watch, base).rewrite(flags)
         result.link = _Rewriter(result, result.link_files, watch, base).rewrite(link_flags)
     return result
+
+
+def _start_of_list(word: str) -> str:
+    """Such as `-Wl,` or `--ptxas-options=`, if `word` forwards a list of flags to another tool."""
+    tool, is_list, _ = word.partition("-options=")
+    if is_list and tool.startswith("--") and tool[2:].isidentifier():
+        return tool + is_list
+    return next(filter(word.startswith, _FORWARDED_LISTS), "")
+
+
+def _is_untrackable(word: str) -> bool:
+    if word.startswith(_UNTRACKABLE):
+        return not word.startswith(_LINKER_MODES)
+    return "profile" in word and re.match(_UNNAMED_PROFILE, word) is not None
 
 
 class _Rewriter:
@@ -87,9 +103,9 @@ class _Rewriter:
                 raise SpecError(f"remove {word} from the flags: kernelcache chooses the output")
             elif role is Role.DEPFILE and word in WITH_VALUE:
                 next(remaining, None)
-            elif match := re.fullmatch(_FORWARDED_LIST, word):
+            elif start := _start_of_list(word):
                 if not word.startswith("-Wp,-M"):
-                    rewritten.append(match[1] + self._list(match[2], True))
+                    rewritten.append(start + self._list(word[len(start) :], True))
             elif word and role is not Role.DEPFILE:
                 rewritten.append(self._word(word))
         return rewritten
@@ -115,7 +131,7 @@ class _Rewriter:
             return self._folder(word)
         if ROLES.get(word) in (*FOLDERS, *FILES):
             return word
-        if re.match(_UNTRACKABLE, word) or (
+        if _is_untrackable(word) or (
             word.startswith("@") and os.path.isfile(self._absolute(word[1:]))
         ):
             why = f"the flag {word} makes the compiler read what it does not report"

@@ -61,6 +61,8 @@ def run(
     strict: Annotated[bool, typer.Option("--strict", help="Exit 1 if anything compiled.")] = False,
 ) -> None:
     """Run a program with its frameworks' kernels in this cache."""
+    if report == "--":
+        raise typer.BadParameter("give it a file, or - for a table", param_hint="--report")
     cache = open_cache(context, tag=tag)  # A bad setting shows now, not at the first kernel.
     environ = _with_settings(cache.settings, root_was_given=bool(context.obj))
     if cache.settings.tag and cache.settings.remote:

@@ -199,7 +199,7 @@ int kc_give_table(const unsigned* table, void* result) {
   return kc_give(result, kTVMFFIInt, (int64_t)(size_t)table);
 }
 
-#ifdef __cplusplus
+#ifdef __cpp_exceptions
 int kc_raise_current(const KcCall* call) {
   try {
     throw;
@@ -211,16 +211,16 @@ int kc_raise_current(const KcCall* call) {
     return kc_raise(call, "RuntimeError", "threw a C++ exception that is no std::exception");
   }
 }
+#endif
 
 int kc_call_full(const KcCall* call, KcEntry full, const void* args, int count, void* result) {
   const char* notes = kc_notes((const TVMFFIAny*)args, count);
-  if (!notes) return full(nullptr, args, count, result);
+  if (!notes) return full(0, args, count, result);
   int at = 0;
   while (!notes[at]) ++at;
   return notes[at] == KC_NOTE_READ_ONLY
              ? kc_raise(call, "ValueError", "argument %d is read-only, and tvm-ffi's tensor types need a writable tensor", at + 1)
              : kc_raise(call, "OverflowError", "argument %d is out of range for int64", at + 1);
 }
-#endif
 
 #endif  // KERNELCACHE_ARGUMENTS_H_

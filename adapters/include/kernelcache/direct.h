@@ -116,7 +116,7 @@ KC_SHARED KcObject* kc_call_directly(KcObject* self, KcObject* const* args, long
                                 buffer->shape, strided ? strides[index] : 0, 0};
     *tensor = described;
     if (buffer++->read_only) notes[index] = KC_NOTE_READ_ONLY, has_notes = 1;
-    if (family < 0) break;
+    if (family < 0 || (notes[index] && !known->is_numpy)) break;  // JAX's DLPack is writable.
   }
   const KcEntry entry = (KcEntry)kc_PyLong_AsVoidPtr(kc_PyTuple_GetItem(self, 0));
   const int usual = index == count && has_stream;

@@ -6,6 +6,7 @@
 #ifndef KERNELCACHE_ENTRY_H_
 #define KERNELCACHE_ENTRY_H_
 
+#include <kernelcache/foreign.h>
 #include <kernelcache/signature.h>
 
 #define KC_RUNTIME KC_LINKAGE __attribute__((visibility("hidden")))

@@ -5,6 +5,7 @@
 #ifndef KERNELCACHE_PYTHON_H_
 #define KERNELCACHE_PYTHON_H_
 
+#include <kernelcache/foreign.h>
 #include <kernelcache/signature.h>
 
 // Under names of our own, since the source may have included Python.h.
@@ -57,7 +58,7 @@ typedef struct {
 typedef struct {
   KcObject* type;
   const KcExchange* exchange;  // For a torch type, `checked`.
-  int has_dlpack;
+  int has_dlpack, is_numpy;
   KcExchange checked;          // torch's, with `kc_view_torch` as its view.
   int (*unchecked_view)(KcObject*, void* dltensor);
   KcProbes torch;
@@ -111,12 +112,13 @@ KC_SHARED const KcType* kc_learn(KcObject* type) {
   KcObject* probes = checks ? kc_PyObject_CallMethod(checks, "torch_probes", "(O)", type) : 0;
   kc_PyErr_Clear();
   const int has_dlpack = kc_PyObject_HasAttrString(type, "__dlpack__");
+  const int is_numpy = kc_PyObject_HasAttrString(type, "__array_interface__");
   KcType* slot = known;  // Python ran, so another thread may have learnt the type meanwhile.
   while (slot != known + KC_SLOTS && __atomic_load_n(&slot->type, __ATOMIC_ACQUIRE) != type) ++slot;
   const unsigned claim = slot == known + KC_SLOTS ? __atomic_fetch_add(&claims, 1, __ATOMIC_RELAXED) : ~0u;
   if (claim < KC_SLOTS) {
     slot = known + claim;
-    slot->has_dlpack = has_dlpack;
+    slot->has_dlpack = has_dlpack, slot->is_numpy = is_numpy;
     slot->exchange = probes && api->major == 1 && api->view && api->current_stream ? api : 0;
     if (slot->exchange && probes != &kc__Py_NoneStruct) {
       __builtin_memcpy(&slot->torch, kc_PyBytes_AsString(probes), sizeof slot->torch);

@@ -7,11 +7,6 @@
 #include <kernelcache/codes.h>
 
 #define KC_EXPORT __attribute__((visibility("default")))
-#ifdef __cplusplus
-#define KC_LINKAGE extern "C"
-#else
-#define KC_LINKAGE extern
-#endif
 
 // Optimizing the binding would take longer than compiling a small kernel, to save 50 ns a call.
 #if defined(__CUDACC__)
@@ -28,17 +23,6 @@ typedef union {
   double real;
   void* address;
 } KcValue;
-
-typedef struct {  // DLPack's DLTensor, for a source that has no dlpack.h.
-  char* data;
-  int32_t device_type, device, ndim;
-  uint8_t family, bits;
-  uint16_t lanes;
-  int64_t *shape, *strides;
-  uint64_t byte_offset;
-} KcTensor;
-
-typedef struct { const char* name; void (*call)(void); int flags; const char* doc; } KcMethod;  // PyMethodDef
 
 #ifndef __cplusplus
 

@@ -11,7 +11,7 @@ import kernelcache as kc
 from kernelcache.adapters.shared_library.backend import RECIPE_VERSION
 from tests.support import need_program, write
 
-GOLDEN = {"2": "52ffcb47d7e56f76", "3": "a552e0e1a84ee0dc"}
+GOLDEN = {"2": "52ffcb47d7e56f76", "3": "d74a34cde07513af"}
 
 # It logs the arguments of each compile, and the text that it is given.
 WRAPPER = """#!/bin/sh

@@ -37,7 +37,7 @@ def test_one_runtime_serves_every_kernel_and_is_no_entry(cxx, root, tmp_path):
     specs = [
         returning(1),
         returning("N", defines={"N": 2, "count": "?"}, include_dirs=[tmp_path]),
-        returning("defined_here()", flags=["-O1", "-fno-exceptions", "-include", str(forced)]),
+        returning("defined_here()", flags=["-O1", "-fno-rtti", "-include", str(forced)]),
     ]
     assert [kc.KernelCache().load(spec).f() for spec in specs] == [1, 2, 3]
     assert cxx.compiles == 1 + len(specs)
@@ -61,6 +61,12 @@ def test_an_edit_to_the_runtime_reaches_old_and_new_kernels(tmp_path, monkeypatc
     for value in (1, 2):
         with pytest.raises(TypeError, match="wants 0 arguments"):
             kc.KernelCache().load(returning(value)).f(1)
+
+
+@pytest.mark.gnu
+def test_a_kernel_with_no_exceptions_needs_no_cxx_library(monkeypatch):
+    monkeypatch.setenv("CXX", need_program("gcc"))
+    assert kc.KernelCache().load(returning(4, flags=["-fno-exceptions"])).f() == 4
 
 
 def test_a_damaged_runtime_is_compiled_again(root):
