@@ -126,12 +126,13 @@ class Stamps:
         """Note the stamps behind an answer, for `still_holds` in another process.
 
         torch has thousands of headers, so their stamps are kept as one hash. Two kinds are listed
-        apart: absent files, and one file of each disk image. The hash leaves out the part of a
-        stamp that names the mounted disk, so that file checks it.
+        apart: absent files, and one file in each folder of a disk image. The hash leaves out the
+        part of a stamp that names the mounted disk, so that file checks it.
         """
         if self._notes is not None and watch.reliable:
             found = {path: known for path, known in watch.stamps.items() if known}
-            images = {known[1] >> 64: path for path, known in found.items() if known[1] >> 64}
+            on_images = (path for path, known in found.items() if known[1] >> 64)
+            images = {os.path.dirname(path): path for path in on_images}
             apart = {path: known for path, known in watch.stamps.items() if not known}
             note = {
                 "paths": "\0".join(found),
