@@ -165,6 +165,8 @@ def tvm_ffi_modules(ours: bool, factors: list[int], warm: bool) -> list[float]:
 
 def torch_modules(ours: bool, factors: list[int], warm: bool) -> list[float]:
     _begin(ours, warm)
+    # A folder for each, since both write NAME.so there, and ninja would then link it again.
+    os.environ["TORCH_EXTENSIONS_DIR"] += f"-{ours}"
     import torch
     from torch.utils.cpp_extension import load_inline
 

@@ -17,7 +17,7 @@ from benchmarks.kernels import PLAIN, VIEW, VIEW_INCLUDES, check
 from kernelcache.adapters.cuda.toolkit import pip_folders
 from kernelcache.base.host import usable_cores
 
-VIEW_KERNELS, CUTLASS_KERNELS, SOURCES = 9, 50, 20
+VIEW_KERNELS, CUTLASS_KERNELS, SOURCES = {"ours": 9, "tvm": 4}, 50, 20
 PRELUDES = {
     "view": "",
     "cutlass": "#include <cutlass/array.h>\n#include <cutlass/numeric_types.h>\n",
@@ -104,9 +104,16 @@ def run(folder: Path) -> Iterator[Row]:
     def measure(who: str, work: str, count: int, threads: int = 1) -> dict[str, Any]:
         return fresh(loads, who, work, count, folder, threads, env=env)
 
-    ours, theirs = (measure(who, "view", VIEW_KERNELS)["times"] for who in ("ours", "tvm"))
+    rounds = []  # Each from empty caches, in turns, since one build's time is noisy.
+    for turn in range(3):
+        empty = {name: f"{path}{turn}" for name, path in env.items()}
+        counts = VIEW_KERNELS.items()
+        runs = [fresh(loads, who, "view", count, folder, env=empty) for who, count in counts]
+        rounds.append([each["times"] for each in runs])
+    ours = [median(times) for times in zip(*(each[0] for each in rounds), strict=True)]
+    theirs = [took for each in rounds for took in each[1]]
     yield Row("TensorView kernel, the first", ours[0], "tvm-ffi", median(theirs))
-    work = f"TensorView kernel, the slowest of {VIEW_KERNELS} in a row"
+    work = f"TensorView kernel, the slowest of {len(ours)} in a row"
     yield Row(work, max(ours), "tvm-ffi", median(theirs), 1 / 1.5)
     work = "TensorView kernel, once its headers are precompiled"
     yield Row(work, median(ours[-4:]), "tvm-ffi", median(theirs), 1.8)

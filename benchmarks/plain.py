@@ -4,6 +4,7 @@ import ctypes
 import importlib.util
 import shutil
 import subprocess
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
@@ -21,8 +22,10 @@ def loader(who: str, folder: str) -> Callable[[int], Any]:
 
     kc = import_kernelcache()
 
+    stem = "ccache" if who == "ccache" else "bare"
+
     def by_hand(number: int) -> Any:
-        source, library = Path(folder, f"{number}.cpp"), Path(folder, f"{number}.so")
+        source, library = Path(folder, f"{number}.cpp"), Path(folder, f"{stem}{number}.so")
         if who != "dlopen":
             source.write_text('extern "C" ' + PLAIN % number)
             compiler = ["ccache", "c++"] if who == "ccache" else ["c++"]
@@ -64,6 +67,17 @@ def loads(who: str, folder: str, sweep: bool = False) -> dict[str, float]:
     }
 
 
+def builds(contenders: list[str], folder: str) -> dict[str, float]:
+    """In turns, so that the machine's mood is the same for each."""
+    loaders, times = {who: loader(who, folder) for who in contenders}, defaultdict(list)
+    for number in range(KERNELS):
+        for who, load in loaders.items():
+            with timed(times[who]):
+                add = load(number)
+            check(add, number)
+    return {who: median(each) for who, each in times.items()}
+
+
 def calls(package: str, folder: str) -> list[float]:
     """Both in one process, in turns, so that the machine's mood is the same for each."""
     arrays = importlib.import_module(package)
@@ -87,7 +101,7 @@ def run(folder: Path) -> Iterator[Row]:
         "CCACHE_DIR": folder / "ccache",
     }
     peers = ["ours", "tvm", *(["ccache"] if shutil.which("ccache") else [])]
-    cold = {who: fresh(loads, who, folder, env=env)["median"] for who in [*peers, "compiler"]}
+    cold = fresh(builds, [*peers, "compiler"], folder, env=env)
     yield Row("Cold build", cold["ours"], "tvm-ffi", cold["tvm"], 20)
     yield Row("Cold build", cold["ours"], "the bare compiler (floor)", cold["compiler"])
 
