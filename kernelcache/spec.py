@@ -7,15 +7,16 @@ import operator
 import os
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import field, fields
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
+from kernelcache.base.structs import frozen_struct
 from kernelcache.errors import SpecError
 
 
-@dataclass(frozen=True)
+@frozen_struct
 class Source:
     """Source text with a file name, which picks its language and appears in diagnostics."""
 
@@ -24,6 +25,9 @@ class Source:
     folder: str | None = field(default=None, kw_only=True)
     """Where `#include "..."` looks first, for text that stands for a file."""
 
+    def __init__(self, name: str, text: str, *, folder: str | None = None) -> None:
+        self.__dict__.update(name=name, text=text, folder=folder)
+
 
 SourceItem: TypeAlias = "str | os.PathLike[str] | Source"
 DefineValue: TypeAlias = str | int | float | bool | None
@@ -31,7 +35,7 @@ DefineValue: TypeAlias = str | int | float | bool | None
 _NO_DEFINES: Mapping[str, str] = MappingProxyType({})
 
 
-@dataclass(frozen=True, init=False, eq=False)
+@frozen_struct
 class KernelSpec:
     """What to build. Relative paths in `source` and `include_dirs` are fixed on construction."""
 

@@ -3,9 +3,11 @@
 import copy
 import dataclasses
 from dataclasses import KW_ONLY, FrozenInstanceError, dataclass, field
+from pathlib import Path
 
 import pytest
 
+import kernelcache as kc
 from kernelcache.base.structs import frozen_struct, struct
 
 
@@ -43,3 +45,11 @@ def test_a_frozen_struct_is_a_value():
     assert len({one, ours(1, len, "key"), ours(2)}) == 2
     with pytest.raises(FrozenInstanceError):
         one.first = 2
+
+
+def test_the_public_values_check_their_arguments():
+    assert kc.Source("a.c", "x") == kc.Source(name="a.c", text="x", folder=None)
+    assert kc.Library("a") == dataclasses.replace(kc.Library(Path("b")), path=Path("a"))
+    for wrong in (lambda: kc.Source("a.c"), lambda: kc.Library("a", {}), lambda: kc.Library(a=1)):
+        with pytest.raises(TypeError):
+            wrong()

@@ -45,7 +45,7 @@ def open_core(folder: str) -> None:
     """Load tvm-ffi's own shared library, which every library of ours links, as its package does."""
     path = os.path.join(folder, "libtvm_ffi.dylib" if sys.platform == "darwin" else "libtvm_ffi.so")
     if "tvm_ffi.core" not in sys.modules and not _dlopen(
-        os.fsencode(path), os.RTLD_NOW | os.RTLD_GLOBAL
+        os.fsencode(path), os.RTLD_LAZY | os.RTLD_GLOBAL
     ):
         import_tvm_ffi()  # It knows the other places where an install may keep it.
 

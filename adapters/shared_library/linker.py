@@ -51,7 +51,12 @@ def link(space: Workspace, objects: Sequence[str]) -> Outputs:
 
     finished = None
     if (linker := recipe.host.fast_linker) and all(map(_ORDINARY.match, given)):
-        finished = space.run([*start, f"-fuse-ld={linker.rpartition('.')[2]}", *end])
+        quick = [f"-fuse-ld={linker.rpartition('.')[2]}"]
+        # Loading gcc's plugin is a quarter of a small link, and only -flto's code needs it. If such
+        # code is here all the same, the linker refuses it, and the second try has the plugin.
+        if recipe.host.family == "gcc" and "-Wl,-z,now" in start and not _has_inputs(given):
+            quick.append("-fno-use-linker-plugin")
+        finished = space.run([*start, *quick, *end])
         recorder.note(("/", linker.lstrip("/")), system=True)
     if finished is None or (finished.failure and not finished.timed_out):
         finished = space.run([*start, *end])
@@ -77,6 +82,10 @@ def _defaults(space: Workspace, given: Sequence[str]) -> list[str]:
     lazy = not strict or any("unresolved" in word or "undefs" in word for word in given)
     checks = ["-Wl,-z,defs"] * strict + ["-Wl,-z,now"] * (not lazy)
     return ["-shared", *quiet, "-Wl,-Bsymbolic", *checks]
+
+
+def _has_inputs(given: Sequence[str]) -> bool:
+    return any(word.startswith("-l") or not word.startswith("-") for word in given)
 
 
 def _split_trace(

@@ -166,7 +166,7 @@ class _Attempt:
                 return None
             if not Scope.current().capacity.has_room(2, expected_memory(plan.label)):
                 return self._obtain(step, build=True) if kernels >= _HABIT else None
-            what = "a precompiled header, which speeds up later builds"
+            what = "a precompiled header for later builds"
             log.info("beginning %s", what)
             job = Background(what, partial(self._obtain, step, build=True))
             steps.in_background[step.request] = job

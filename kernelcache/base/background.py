@@ -42,7 +42,9 @@ class Background:
         try:
             if self.running and self.finish_at_exit and not may_have_been_stopped():
                 if not wait([self.future], _QUIET_SECONDS).done:
-                    log.warning("finishing %s before the program ends; Ctrl-C skips it", self._what)
+                    log.warning(
+                        "the program is done, and is finishing %s; Ctrl-C skips it", self._what
+                    )
                 while self.running:
                     wait([self.future], POLL_SECONDS)
         except KeyboardInterrupt:

@@ -55,6 +55,13 @@ def _disk_number(device: int) -> int:
     return int.from_bytes(os.urandom(12))
 
 
+def _first_absent(path: str) -> str:
+    """The highest absent folder above an absent path, or else the path. It stands for all below."""
+    while (above := os.path.dirname(path)) != path and above and not os.access(above, os.F_OK):
+        path = above
+    return path
+
+
 def _hash_stamps(stamps: Iterable[Stamp]) -> str:
     # In marshal's later formats, the bytes depend on which objects are shared.
     return hashlib.sha256(marshal.dumps(list(stamps), 2)).hexdigest()
@@ -133,7 +140,7 @@ class Stamps:
             found = {path: known for path, known in watch.stamps.items() if known}
             on_images = (path for path, known in found.items() if known[1] >> 64)
             images = {os.path.dirname(path): path for path in on_images}
-            apart = {path: known for path, known in watch.stamps.items() if not known}
+            apart = dict.fromkeys(map(_first_absent, watch.stamps.keys() - found.keys()))
             note = {
                 "paths": "\0".join(found),
                 "hash": _hash_stamps((s, inode % 2**64, m, c) for s, inode, m, c in found.values()),

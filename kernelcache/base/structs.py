@@ -1,4 +1,4 @@
-"""Dataclasses that are quick to define, for what every program imports and only we construct.
+"""Dataclasses that are quick to define, for the classes that every program imports.
 
 `dataclass` compiles the source of each method that it adds. For these classes, that would be a
 quarter of kernelcache's import. The methods here are shared instead.
@@ -12,9 +12,12 @@ T = TypeVar("T")
 
 @dataclass_transform(field_specifiers=(field,), eq_default=False)
 def struct(cls: type[T]) -> type[T]:
-    """Adds only a constructor, whose arguments mypy checks. Its objects compare by identity."""
+    """Adds only a constructor. Its objects compare by identity.
+
+    Only mypy checks that constructor's arguments, so a class that users construct writes its own.
+    """
     cls.__doc__ = cls.__doc__ or cls.__name__  # Or else `dataclass` works out a signature.
-    listed = fields(dataclass(cls, init=False, eq=False, repr=False, match_args=False))  # type: ignore[arg-type]
+    listed = fields(dataclass(cls, init=False, eq=False, repr=False))  # type: ignore[arg-type]
     order = [each.name for each in listed if each.init and not each.kw_only]
     defaults = {each.name: each.default for each in listed if each.default is not MISSING}
     makers = [(e.name, e.default_factory) for e in listed if e.default_factory is not MISSING]
@@ -31,7 +34,8 @@ def struct(cls: type[T]) -> type[T]:
         if finish:
             finish(self)
 
-    cls.__init__ = __init__  # type: ignore[assignment]
+    if "__init__" not in vars(cls):
+        cls.__init__ = __init__  # type: ignore[assignment]
     return cls
 
 
@@ -40,7 +44,8 @@ def frozen_struct(cls: type[T]) -> type[T]:
     """A `struct` that behaves like a frozen dataclass: it is compared, hashed and printed."""
     methods = {"eq": _equal, "hash": _hash, "repr": _show, "setattr": _refuse, "delattr": _refuse}
     for name, method in methods.items():
-        setattr(cls, f"__{name}__", method)
+        if f"__{name}__" not in vars(cls):
+            setattr(cls, f"__{name}__", method)
     return struct(cls)
 
 

@@ -2,20 +2,20 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, field, replace
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Protocol
 
 from kernelcache.base import host
 from kernelcache.base.hashes import Key, RequestId, entry_key, request_id
-from kernelcache.base.structs import struct
+from kernelcache.base.structs import frozen_struct, struct
 from kernelcache.errors import CompileError, SpecError, ToolchainError
 from kernelcache.store.inputs import InputSet
 from kernelcache.store.records import Record
 
 
-@dataclass(frozen=True)
+@frozen_struct
 class Library:
     """What a library adapter built. Its `load` gets this back with the stored paths."""
 
@@ -29,9 +29,22 @@ class Library:
     device: int | None = field(default=None, kw_only=True)
     """For `load`: the N of a target such as `cuda:N`."""
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.path, Path):
-            object.__setattr__(self, "path", Path(self.path))
+    def __init__(
+        self,
+        path: Path,
+        *,
+        extras: Mapping[str, Path] | None = None,
+        dependencies: Iterable[Path] = (),
+        metadata: Mapping[str, Any] | None = None,
+        device: int | None = None,
+    ) -> None:
+        self.__dict__.update(
+            path=path if isinstance(path, Path) else Path(path),
+            extras={} if extras is None else extras,
+            dependencies=dependencies,
+            metadata={} if metadata is None else metadata,
+            device=device,
+        )
 
 
 @struct

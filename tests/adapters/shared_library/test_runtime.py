@@ -149,3 +149,23 @@ def test_a_direct_call_does_what_one_through_tvm_ffi_does(cache, monkeypatch):
         calls += [("mix", *(scalar if i == at else 1 for i in range(4))) for at in range(4)]
     for name, *args in calls:
         assert outcome(kernels[name], args) == outcome(plain[name], args), (name, args)
+
+
+@pytest.mark.gnu
+@pytest.mark.parametrize("way", ["flag", "wrapper", "archive"])
+def test_code_for_link_time_optimization_still_links(tmp_path, monkeypatch, way):
+    compiler = need_program("g++")
+    source, fields = "int g() { return 6; } int f() { return g(); }", {}
+    if way == "flag":
+        fields["flags"] = ["-flto"]
+    elif way == "wrapper":
+        script = f'#!/bin/sh\ncase " $* " in *" -c "*) lto=-flto;; esac\nexec {compiler} $lto "$@"'
+        compiler = write(tmp_path / "cxx", script, 0o755)
+    else:
+        write(tmp_path / "g.cpp", "int g() { return 6; }")
+        subprocess.run([compiler, "-flto", "-fPIC", "-c", "g.cpp"], cwd=tmp_path, check=True)
+        subprocess.run([need_program("gcc-ar"), "rc", "libg.a", "g.o"], cwd=tmp_path, check=True)
+        source = "int g(); int f() { return g(); }"
+        fields["link_flags"] = [f"-L{tmp_path}", "-lg"]
+    monkeypatch.setenv("CXX", str(compiler))
+    assert kc.KernelCache().load(kc.KernelSpec(source, functions=["f"], **fields)).f() == 6
