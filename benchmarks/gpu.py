@@ -105,16 +105,18 @@ def measure(folder: str, rounds: int) -> dict[str, dict[str, float]]:
     loaders = {who: _loader(who, folder) for who in COUNTS}
     times: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     launches = {}
-    for who, count in COUNTS.items():
+    # NVRTC's two users are close, so they take turns, and the machine's mood is the same for each.
+    turns = [(who, number) for number in range(KERNELS) for who in ("nvrtc", "cupy")]
+    turns += [(who, n) for who in ("triton", "nvcc", "tvm") for n in range(COUNTS[who])]
+    for who, number in turns:
         given = arrays if who == "cupy" else (x, y)
-        for number in range(count):
-            with timed(times[who]["first"]):
-                with timed(times[who]["load"]):
-                    launch = loaders[who](number)
-                launch(*given)
-            assert (y == 1 + number).all()
-            y.zero_()
-            launches[who] = (launch, given)
+        with timed(times[who]["first"]):
+            with timed(times[who]["load"]):
+                launch = loaders[who](number)
+            launch(*given)
+        assert (y == 1 + number).all()
+        y.zero_()
+        launches[who] = (launch, given)
     launches["nvrtc, cupy"] = (launches["nvrtc"][0], arrays)
     for _ in range(rounds):
         for who, (launch, given) in launches.items():
