@@ -169,9 +169,11 @@ def copy_out(spec: KernelSpec, library: Path, destination: Path) -> str:
     for source in spec.sources:
         if isinstance(source, Source) and source.name in ("main.cpp", "cuda.cu"):
             _write(destination.parent / source.name, source.text.encode("utf-8", "surrogateescape"))
+    stamps = current_cache().builds.stamps
     # A stored file is named by its hash.
-    if current_cache().builds.stamps.digest(str(destination)) != library.name.partition(".")[0]:
+    if stamps.digest(str(destination)) != library.name.partition(".")[0]:
         write_atomically(destination, chunks_of(library_path(spec, library)))
+    stamps.save()
     return str(destination)
 
 
