@@ -12,6 +12,7 @@ import stat
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import chain
 from operator import attrgetter
 from typing import Any, Protocol, TypeAlias
 
@@ -63,8 +64,9 @@ def _first_absent(path: str) -> str:
 
 
 def _hash_stamps(stamps: Iterable[Stamp]) -> str:
+    numbers = list(chain.from_iterable(stamps))  # A list of tuples would set off the collector.
     # In marshal's later formats, the bytes depend on which objects are shared.
-    return hashlib.sha256(marshal.dumps(list(stamps), 2)).hexdigest()
+    return hashlib.sha256(marshal.dumps(numbers, 2)).hexdigest()
 
 
 def stamp(path: str) -> Stamp | None:
