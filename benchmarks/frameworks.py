@@ -29,8 +29,8 @@ def run(folder: Path) -> Iterator[Row]:
         yield from _warm_start("TileLang", tilelang_kernels, _variables(folder), python)
     else:
         print("TileLang is left out: set KC_TILELANG_PYTHON to a Python that has it")
-    yield from _drop_in("tvm-ffi", tvm_ffi_modules, _variables(folder), cold_goal=1.8)
-    yield from _drop_in("torch", torch_modules, _variables(folder), cold_goal=2.5)
+    yield from _drop_in("tvm-ffi", tvm_ffi_modules, folder, caches=5, cold_goal=1.8)
+    yield from _drop_in("torch", torch_modules, folder, caches=1, cold_goal=2.5)
 
 
 def _variables(folder: Path) -> dict[str, str]:
@@ -64,9 +64,9 @@ def _warm_start(name: str, work: Any, env: dict[str, str], python: str) -> Itera
     yield Row(f"{name}: each warm kernel after the first", each[0], peer, each[1])
 
 
-def _drop_in(name: str, work: Any, env: dict[str, str], cold_goal: float) -> Iterator[Row]:
-    peer = f"{name}'s load_inline"
-    builds = []  # Each in a process of its own: the build's time, and that process's.
+def _builds(work: Any, env: dict[str, str]) -> list[list[float]]:
+    """Six builds, each in its own process: our time and theirs, then the two whole processes'."""
+    builds = []
     for factor in range(2, 8):
         whole: list[float] = []
         pair = []
@@ -74,6 +74,17 @@ def _drop_in(name: str, work: Any, env: dict[str, str], cold_goal: float) -> Ite
             with timed(whole):
                 pair += fresh(work, ours, [factor], False, env=env)
         builds.append([*pair, *whole])
+    return builds
+
+
+def _drop_in(name: str, work: Any, folder: Path, caches: int, cold_goal: float) -> Iterator[Row]:
+    """The builds are repeated in that many empty caches."""
+    peer = f"{name}'s load_inline"
+    envs = [_variables(folder / f"{name}{number}") for number in range(caches)]
+    builds = [
+        list(map(statistics.median, zip(*repeats, strict=True)))
+        for repeats in zip(*(_builds(work, env) for env in envs), strict=True)
+    ]
     for which, build in zip(("first", "second", "third"), builds, strict=False):
         yield Row(f"{name} drop-in: the {which} build", build[0], peer, build[1], 1 / 1.5)
     label = f"{name} drop-in: the third program, whose end waits for the precompiled header"
@@ -81,7 +92,7 @@ def _drop_in(name: str, work: Any, env: dict[str, str], cold_goal: float) -> Ite
     ours, theirs, *_ = map(statistics.median, zip(*builds[3:], strict=True))
     yield Row(f"{name} drop-in: a later build", ours, peer, theirs, cold_goal)
 
-    hits = _medians(lambda ours: fresh(work, ours, [2, 3, 4], True, env=env))
+    hits = _medians(lambda ours: fresh(work, ours, [2, 3, 4], True, env=envs[0]))
     yield Row(f"{name} drop-in: a process's first hit", hits[0][0], peer, hits[0][1], 1)
     yield Row(f"{name} drop-in: a hit", hits[2][0], peer, hits[2][1], 3)
 
