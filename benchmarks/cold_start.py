@@ -8,9 +8,8 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
-from statistics import median
 
-from benchmarks.harness import Row, Unavailable
+from benchmarks.harness import Row, Unavailable, medians
 from kernelcache.adapters import platforms
 
 ROUNDS = 3
@@ -111,7 +110,7 @@ def run(folder: Path) -> Iterator[Row]:
                 times[name].append(list(map(_seconds, pair)))
 
     for name, unprepared in zip(names, cold, strict=True):
-        theirs, ours = map(median, zip(*times[name], strict=True))
+        theirs, ours = medians(times[name])
         goal = theirs / max(1.15 * theirs, theirs + 0.3)
         yield Row(PROGRAMS[name][0], ours, "its own warm cache", theirs, goal)
         yield Row(PROGRAMS[name][0], ours, "a cold start", unprepared)

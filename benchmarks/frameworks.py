@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import Row, fresh, need, timed
+from benchmarks.harness import Row, fresh, medians, need, timed
 
 _KERNELS = 10
 _ROUNDS = 7
@@ -45,20 +45,17 @@ def _variables(folder: Path) -> dict[str, str]:
     }
 
 
-def _medians(measure: Callable[[bool], list[float]]) -> list[tuple[float, float]]:
+def _in_turns(measure: Callable[[bool], list[float]]) -> list[tuple[float, float]]:
     """For each figure that `measure` gives: ours and theirs, taking turns."""
     rounds = [(measure(True), measure(False)) for _ in range(_ROUNDS)]
-    ours, theirs = (
-        [statistics.median(figure) for figure in zip(*side, strict=True)]
-        for side in zip(*rounds, strict=True)
-    )
+    ours, theirs = map(medians, zip(*rounds, strict=True))
     return list(zip(ours, theirs, strict=True))
 
 
 def _warm_start(name: str, work: Any, env: dict[str, str], python: str) -> Iterator[Row]:
     for ours in (True, False):
         fresh(work, ours, False, env=env, python=python)
-    whole, each = _medians(lambda ours: fresh(work, ours, True, env=env, python=python))
+    whole, each = _in_turns(lambda ours: fresh(work, ours, True, env=env, python=python))
     peer = f"{name}'s own cache"
     yield Row(f"{name}: import, and {_KERNELS} warm kernels", whole[0], peer, whole[1], _WITHIN)
     yield Row(f"{name}: each warm kernel after the first", each[0], peer, each[1])
@@ -78,21 +75,19 @@ def _builds(work: Any, env: dict[str, str]) -> list[list[float]]:
 
 
 def _drop_in(name: str, work: Any, folder: Path, caches: int, cold_goal: float) -> Iterator[Row]:
-    """The builds are repeated in that many empty caches."""
+    """`caches` is the number of empty caches in which the builds are repeated."""
     peer = f"{name}'s load_inline"
     envs = [_variables(folder / f"{name}{number}") for number in range(caches)]
-    builds = [
-        list(map(statistics.median, zip(*repeats, strict=True)))
-        for repeats in zip(*(_builds(work, env) for env in envs), strict=True)
-    ]
+    by_cache = [_builds(work, env) for env in envs]
+    builds = [medians(repeats) for repeats in zip(*by_cache, strict=True)]
     for which, build in zip(("first", "second", "third"), builds, strict=False):
         yield Row(f"{name} drop-in: the {which} build", build[0], peer, build[1], 1 / 1.5)
     label = f"{name} drop-in: the third program, whose end waits for the precompiled header"
     yield Row(label, builds[2][2], peer, builds[2][3])
-    ours, theirs, *_ = map(statistics.median, zip(*builds[3:], strict=True))
+    ours, theirs, *_ = medians(builds[3:])
     yield Row(f"{name} drop-in: a later build", ours, peer, theirs, cold_goal)
 
-    hits = _medians(lambda ours: fresh(work, ours, [2, 3, 4], True, env=envs[0]))
+    hits = _in_turns(lambda ours: fresh(work, ours, [2, 3, 4], True, env=envs[0]))
     yield Row(f"{name} drop-in: a process's first hit", hits[0][0], peer, hits[0][1], 1)
     yield Row(f"{name} drop-in: a hit", hits[2][0], peer, hits[2][1], 3)
 

@@ -10,10 +10,11 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 _RESULT = "benchmark result: "
@@ -75,6 +76,11 @@ def timed(times: list[float]) -> Iterator[None]:
     started = time.perf_counter()
     yield
     times.append(time.perf_counter() - started)
+
+
+def medians(runs: Iterable[Sequence[float]]) -> list[float]:
+    """The median of each figure, over runs that all give the same figures in the same order."""
+    return [median(figure) for figure in zip(*runs, strict=True)]
 
 
 def import_kernelcache() -> Any:

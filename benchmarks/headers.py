@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.harness import Row, Unavailable, fresh, import_kernelcache, need, timed
+from benchmarks.harness import Row, Unavailable, fresh, import_kernelcache, medians, need, timed
 from benchmarks.kernels import PLAIN, VIEW, VIEW_INCLUDES, check
 from kernelcache.adapters.cuda.toolkit import pip_folders
 from kernelcache.base.host import usable_cores
@@ -110,7 +110,7 @@ def run(folder: Path) -> Iterator[Row]:
         counts = VIEW_KERNELS.items()
         runs = [fresh(loads, who, "view", count, folder, env=empty) for who, count in counts]
         rounds.append([each["times"] for each in runs])
-    ours = [median(times) for times in zip(*(each[0] for each in rounds), strict=True)]
+    ours = medians(each[0] for each in rounds)
     theirs = [took for each in rounds for took in each[1]]
     yield Row("TensorView kernel, the first", ours[0], "tvm-ffi", median(theirs))
     work = f"TensorView kernel, the slowest of {len(ours)} in a row"

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.harness import Row, fresh, import_kernelcache, need, timed
+from benchmarks.harness import Row, fresh, import_kernelcache, medians, need, timed
 from benchmarks.kernels import PLAIN, VIEW, check
 
 KERNELS, RUNS, CALLS, SWEPT_BYTES = 11, 5, 20_000, 256 << 20
@@ -118,7 +118,7 @@ def run(folder: Path) -> Iterator[Row]:
     yield Row("Disk hit, new process", hit("ours"), "a bare dlopen (floor)", hit("dlopen"))
     trio = ("ours", "tvm", "dlopen")
     swept = [[fresh(loads, who, folder, True, env=env)["median"] for who in trio] for _ in range(3)]
-    ours, theirs, floor = map(median, zip(*swept, strict=True))
+    ours, theirs, floor = medians(swept)
     yield Row("Disk hit, with cold processor caches", ours, "tvm-ffi", theirs, 8)
     yield Row("Disk hit, with cold processor caches", ours, "a bare dlopen (floor)", floor)
     yield Row("First hit of a process", hit("ours", "first"), "tvm-ffi", hit("tvm", "first"), 1)

@@ -12,7 +12,7 @@ from statistics import median
 from typing import Any
 
 import kernelcache as kc
-from benchmarks.harness import Row, fresh, import_kernelcache, need, result, start, timed
+from benchmarks.harness import Row, fresh, import_kernelcache, medians, need, result, start, timed
 from benchmarks.kernels import PLAIN, VIEW, VIEW_INCLUDES, check
 from benchmarks.plain import loader
 from kernelcache.base.hashes import request_id
@@ -171,5 +171,5 @@ def run(folder: Path) -> Iterator[Row]:
             [race(source, count, folder / f"{kind}{count}.{n}") for count in (1, PROCESSES)]
             for n in range(5)
         ]
-        one, many = map(median, zip(*turns, strict=True))
+        one, many = medians(turns)
         yield Row(f"{PROCESSES} processes, one cold {kind} kernel", many, "one build", one, 1 / 1.3)

@@ -7,9 +7,8 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
 
-from benchmarks.harness import Row, need, timed
+from benchmarks.harness import Row, medians, need, timed
 from benchmarks.kernels import PLAIN, VIEW
 
 RUNS = 15
@@ -53,16 +52,12 @@ def _run(program: str, cache: Path, *numbers: int) -> list[float]:
     return [*json.loads(printed), *whole]
 
 
-def _medians(runs: list[list[float]]) -> list[float]:
-    return [median(column) for column in zip(*runs, strict=True)]
-
-
 def run(folder: Path) -> Iterator[Row]:
     need("numpy", "torch")
     builds = []
     for cache in (folder / f"empty{number}" for number in range(RUNS)):
         builds.append([*_run(OURS, cache, 1, 2)[1:3], _run(OURS, cache, 3)[1]])
-    first, same_process, new_process = _medians(builds)
+    first, same_process, new_process = medians(builds)
     work = "Import, and the first build in an empty cache"
     yield Row(work, first, "import, and a later program's build", new_process, 0.5)
     yield Row(work, first, "a later build in that process, with no import", same_process)
@@ -72,7 +67,7 @@ def run(folder: Path) -> Iterator[Row]:
         _run(program, cache, 1)
         time.sleep(1)  # A file gets a stamp once it is two seconds old.
     hits = [[_run(program, cache, 1) for program, cache in contenders] for _ in range(RUNS)]
-    ours, theirs = map(_medians, zip(*hits, strict=True))
+    ours, theirs = map(medians, zip(*hits, strict=True))
     yield Row("Import, first hit and call", ours[1], "`import numpy`", ours[0], 2)
     yield Row("Import, first hit and call", ours[1], "tvm-ffi", theirs[1])
     yield Row("That whole program", ours[2], "tvm-ffi", theirs[2])
