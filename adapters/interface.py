@@ -5,7 +5,7 @@ sees the store. The manager runs the plan, and never sees a compiler.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -18,7 +18,6 @@ from kernelcache.adapters.toolchain.flags import Flags, read_flags
 from kernelcache.adapters.toolchain.roots import Root
 from kernelcache.base.hashes import join
 from kernelcache.base.stamps import Watch
-from kernelcache.base.structs import struct
 from kernelcache.cache.action import Action, Inputs, Label, Library, Needs
 from kernelcache.spec import KernelSpec
 
@@ -49,7 +48,7 @@ class InProcessAdapter(_Adapter, Protocol):
 Adapter = LibraryAdapter | InProcessAdapter
 
 
-@struct
+@dataclass(eq=False)
 class Loaded:
     """A backend's own object, and the way to get a kernel from it."""
 
@@ -60,7 +59,7 @@ class Loaded:
     """Gives the object in place of `native`, where making it is slow and seldom needed."""
 
 
-@struct
+@dataclass(eq=False)
 class Plan(Step):
     """A kernel that is stored."""
 
@@ -72,7 +71,7 @@ class Plan(Step):
     """Helper kernels that `load` uses if they are cached. `KernelCache.build` stores them too."""
 
 
-@struct
+@dataclass(eq=False)
 class MemoryPlan(Action):
     """A kernel that is compiled in the process and never touches the disk."""
 
@@ -80,7 +79,7 @@ class MemoryPlan(Action):
     compile: Callable[[], tuple[Loaded, Inputs]]
 
 
-@struct
+@dataclass(eq=False)
 class Request:
     """A spec with its target and backend resolved, and its sources read and hooked."""
 
@@ -141,7 +140,7 @@ class Request:
         return {Root.INCLUDE.at(i): str(path) for i, path in enumerate(self.spec.include_dirs)}
 
 
-@struct
+@dataclass(eq=False)
 class Context(ToolContext):
     """What a cache lends to its backends."""
 

@@ -1,11 +1,12 @@
 """The spec that a pickled module travels as."""
 
+from dataclasses import dataclass
+
 from kernelcache.adapters.interface import Request
-from kernelcache.base.structs import struct
 from kernelcache.spec import KernelSpec, Source
 
 
-@struct
+@dataclass(eq=False)
 class Origin:
     """What a module was loaded from."""
 

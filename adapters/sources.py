@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
 from typing import TypeAlias
@@ -12,21 +12,20 @@ from kernelcache.adapters.toolchain.texts import clean_text
 from kernelcache.adapters.toolchain.texts import read_text as read_text
 from kernelcache.base.hashes import to_bytes
 from kernelcache.base.stamps import Watch
-from kernelcache.base.structs import frozen_struct, struct
 from kernelcache.errors import SpecError
 from kernelcache.spec import KernelSpec, Source
 
 Hook: TypeAlias = Callable[[str, str], "str | tuple[str | bytes, str] | None"]
 
 
-@frozen_struct
+@dataclass(frozen=True)
 class KeyedAs(Source):
     """A helper's source that keeps the key of an earlier text. Its own text must never change."""
 
     digest: str
 
 
-@struct
+@dataclass(eq=False)
 class Unit:
     """One source, read and ready to key."""
 

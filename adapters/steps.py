@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import KW_ONLY, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kernelcache.base.structs import struct
 from kernelcache.cache.action import Action, Outputs
 from kernelcache.cache.build_cache import BuildCache
 from kernelcache.cache.hit import Hit
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
     from kernelcache.base.background import Background
 
 
-@struct
+@dataclass(eq=False)
 class Step(Action):
     """An action together with the way to build it."""
 
@@ -25,7 +24,7 @@ class Step(Action):
     """Gets an empty private folder, which outlives any use of the files in it."""
 
 
-@struct
+@dataclass(eq=False)
 class Steps:
     builds: BuildCache
     in_background: "dict[str, Background]" = field(default_factory=dict)

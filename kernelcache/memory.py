@@ -2,17 +2,17 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from kernelcache.base.hashes import RequestId
 from kernelcache.base.stamps import Stamps, Watch
-from kernelcache.base.structs import struct
 from kernelcache.cache.action import Action
 from kernelcache.module import Module
 from kernelcache.spec import KernelSpec
 from kernelcache.store.inputs import InputSet
 
 
-@struct
+@dataclass(eq=False)
 class Slot:
     """A loaded module, and just enough to tell whether it still fits. It is kept for ever."""
 

@@ -1,6 +1,7 @@
 """What `load` returns."""
 
 import sys
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -10,10 +11,9 @@ from kernelcache.adapters.calls import tokens
 from kernelcache.adapters.calls.kernel import Portable, dynamo_is_tracing
 from kernelcache.adapters.interface import Loaded
 from kernelcache.adapters.origin import Origin
-from kernelcache.base.structs import frozen_struct
 
 
-@frozen_struct
+@dataclass(frozen=True)
 class CacheInfo:
     key: str
     target: str

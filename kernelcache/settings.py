@@ -8,20 +8,19 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from kernelcache.base.messages import suggest
 from kernelcache.base.quantities import parse_duration, parse_size
-from kernelcache.base.structs import frozen_struct
 from kernelcache.base.text import decode
 from kernelcache.errors import SpecError
 
 _SCHEMES = "s3|gs|az|https?|file"
 
 
-@frozen_struct
+@dataclass(frozen=True)
 class Settings:
     root: Path
     max_size: int = 10 * 1024**3

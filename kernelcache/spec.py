@@ -7,16 +7,15 @@ import operator
 import os
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import field, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
-from kernelcache.base.structs import frozen_struct
 from kernelcache.errors import SpecError
 
 
-@frozen_struct
+@dataclass(frozen=True)
 class Source:
     """Source text with a file name, which picks its language and appears in diagnostics."""
 
@@ -25,9 +24,6 @@ class Source:
     folder: str | None = field(default=None, kw_only=True)
     """Where `#include "..."` looks first, for text that stands for a file."""
 
-    def __init__(self, name: str, text: str, *, folder: str | None = None) -> None:
-        self.__dict__.update(name=name, text=text, folder=folder)
-
 
 SourceItem: TypeAlias = "str | os.PathLike[str] | Source"
 DefineValue: TypeAlias = str | int | float | bool | None
@@ -35,7 +31,7 @@ DefineValue: TypeAlias = str | int | float | bool | None
 _NO_DEFINES: Mapping[str, str] = MappingProxyType({})
 
 
-@frozen_struct
+@dataclass(frozen=True, init=False, eq=False)
 class KernelSpec:
     """What to build. Relative paths in `source` and `include_dirs` are fixed on construction."""
 

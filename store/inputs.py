@@ -7,10 +7,9 @@ A root is either a name that the plan maps to a folder, or an absolute folder.
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 
 from kernelcache.base.stamps import ABSENT, Watch
-from kernelcache.base.structs import struct
 
 # Up to this many absent files of a folder are watched one by one; more, by the folder's stamp.
 _WATCHED_SINGLY = 2
@@ -18,7 +17,7 @@ _HEADERS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".tcc")
 _LOOKED_UP_SINGLY = 16
 
 
-@struct
+@dataclass(eq=False)
 class InputSet:
     tree: dict[str, dict[str, dict[str, str]]] = field(default_factory=dict)
     """root -> folder below it -> file name -> SHA-256, or `ABSENT`."""

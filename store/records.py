@@ -14,12 +14,11 @@ A blob is written as [name, size]. Readers ignore fields that they do not know.
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from hashlib import sha256
 from typing import Any, NamedTuple
 
 from kernelcache.base.hashes import Key, RequestId, entry_key
-from kernelcache.base.structs import frozen_struct
 from kernelcache.store.files import Damaged, seal, unseal
 
 # A record is about 1 KiB, since lists of inputs live in blobs. Only metadata can grow one.
@@ -63,7 +62,7 @@ class Blob(NamedTuple):
         return Damaged(f"blob {self.name[:12]}: {error.strerror}")
 
 
-@frozen_struct
+@dataclass(frozen=True)
 class Record:
     key: Key
     request: RequestId

@@ -6,7 +6,7 @@ Only a load imports torch.
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader, ModuleSpec
 from importlib.util import module_from_spec
@@ -26,7 +26,6 @@ from kernelcache.adapters.toolchain.lexer import mentioned
 from kernelcache.base.capacity import GIB
 from kernelcache.base.forks import cached_property
 from kernelcache.base.hashes import digest
-from kernelcache.base.structs import struct
 from kernelcache.cache.action import Library, Needs
 from kernelcache.errors import LoadError, SpecError, ToolchainError, Unloadable
 
@@ -38,7 +37,7 @@ _HEADER = "#include <torch/extension.h>\n"
 _NAMESPACE = re.compile(r"\b(?:STABLE_)?TORCH_LIBRARY(?:_FRAGMENT|_IMPL)?\s*\(\s*(\w+)")
 
 
-@struct
+@dataclass(eq=False)
 class _Torch:
     folder: str
     version: str

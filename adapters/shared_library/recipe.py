@@ -1,7 +1,7 @@
 """What a build of a shared library is given: by the backend, the platform and the request."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kernelcache.adapters.interface import Context, Request
@@ -12,7 +12,6 @@ from kernelcache.adapters.toolchain.flags import Flags
 from kernelcache.adapters.toolchain.host_compiler import find_host_compiler
 from kernelcache.adapters.toolchain.roots import Root
 from kernelcache.base.forks import cached_property
-from kernelcache.base.structs import struct
 from kernelcache.cache.action import Action
 
 
@@ -25,7 +24,7 @@ class Glue(NamedTuple):
     """The source of one more object that the library then needs; see runtime.py."""
 
 
-@struct
+@dataclass(eq=False)
 class Sdk:
     """The headers and libraries that a backend builds against. Its folders are named roots."""
 
@@ -71,7 +70,7 @@ class NativePlatform(Platform):
         return [argument]
 
 
-@struct
+@dataclass(eq=False)
 class Recipe:
     context: Context
     request: Request

@@ -8,12 +8,11 @@ for as long as the evidence is unchanged.
 import os
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, field
+from dataclasses import asdict, dataclass, field
 
 from kernelcache.base import host
 from kernelcache.base.hashes import digest
 from kernelcache.base.stamps import Notes, Stamps
-from kernelcache.base.structs import struct
 
 # Read by gcc, clang or their linkers, and able to change what they produce.
 HOST_VARIABLES = (
@@ -28,7 +27,7 @@ FOLDER_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH", "LIBRARY_PA
 _ANSWERS_KEPT = 4
 
 
-@struct
+@dataclass(eq=False)
 class ToolContext:
     """What finding a compiler needs from a cache."""
 
@@ -40,7 +39,7 @@ class ToolContext:
     """The evidence behind the latest answer for each compiler, unless it is incomplete."""
 
 
-@struct
+@dataclass(eq=False)
 class Evidence:
     """What a probe's answer depends on."""
 
@@ -68,7 +67,7 @@ class Evidence:
         )
 
 
-@struct
+@dataclass(eq=False)
 class Tool:
     """A compiler, as it described itself."""
 

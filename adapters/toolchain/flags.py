@@ -9,7 +9,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 
 from kernelcache.adapters.toolchain.arguments import (
     FILES,
@@ -24,7 +24,6 @@ from kernelcache.adapters.toolchain.roots import Root, link_name
 from kernelcache.adapters.toolchain.texts import read_text
 from kernelcache.base.host import working_folder
 from kernelcache.base.stamps import Watch
-from kernelcache.base.structs import struct
 from kernelcache.errors import SpecError
 
 _TEXT_ROLES = (Role.DEFINE, Role.UNDEFINE, Role.LIBRARY, Role.NAME)
@@ -43,7 +42,7 @@ _UNNAMED_PROFILE = r"-fprofile-(instr-|sample-)?use($|=(?!.*\.prof(data)?$))|-fa
 _MAX_NESTING = 16
 
 
-@struct
+@dataclass(eq=False)
 class Flags:
     compile: list[str] = field(default_factory=list)
     link: list[str] = field(default_factory=list)

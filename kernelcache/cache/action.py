@@ -2,20 +2,19 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Protocol
 
 from kernelcache.base import host
 from kernelcache.base.hashes import Key, RequestId, entry_key, request_id
-from kernelcache.base.structs import frozen_struct, struct
 from kernelcache.errors import CompileError, SpecError, ToolchainError
 from kernelcache.store.inputs import InputSet
 from kernelcache.store.records import Record
 
 
-@frozen_struct
+@dataclass(frozen=True)
 class Library:
     """What a library adapter built. Its `load` gets this back with the stored paths."""
 
@@ -29,25 +28,13 @@ class Library:
     device: int | None = field(default=None, kw_only=True)
     """For `load`: the N of a target such as `cuda:N`."""
 
-    def __init__(
-        self,
-        path: Path,
-        *,
-        extras: Mapping[str, Path] | None = None,
-        dependencies: Iterable[Path] = (),
-        metadata: Mapping[str, Any] | None = None,
-        device: int | None = None,
-    ) -> None:
+    def __post_init__(self) -> None:
         self.__dict__.update(
-            path=path if isinstance(path, Path) else Path(path),
-            extras={} if extras is None else extras,
-            dependencies=dependencies,
-            metadata={} if metadata is None else metadata,
-            device=device,
+            path=Path(self.path), extras=self.extras or {}, metadata=self.metadata or {}
         )
 
 
-@struct
+@dataclass(eq=False)
 class Inputs:
     """Everything besides the request that went into a build."""
 
@@ -69,7 +56,7 @@ class Inputs:
         return [(group, listed.encode()) for group, listed in groups.items() if listed]
 
 
-@struct
+@dataclass(eq=False)
 class Outputs:
     """What a build made, what it read, and what it said."""
 
@@ -95,7 +82,7 @@ class Outputs:
         return replace(self, library=library)
 
 
-@struct
+@dataclass(eq=False)
 class Label:
     """How an entry is listed. None of it is keyed: what must be keyed goes in `parts` too."""
 
@@ -113,7 +100,7 @@ class Text(Protocol):
     def text(self) -> str: ...
 
 
-@struct
+@dataclass(eq=False)
 class Needs:
     """What a build asks of the machine and its tools, whatever the source."""
 
@@ -139,7 +126,7 @@ class Needs:
         self.abi = {**self.abi, **abi}
 
 
-@struct
+@dataclass(eq=False)
 class Action(Needs):
     """What a cache is asked for: all that decides whether an earlier build fits."""
 

@@ -11,13 +11,13 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from kernelcache.base.forks import cached_property
 from kernelcache.base.messages import Warnings
 from kernelcache.base.stamps import Stamps
-from kernelcache.base.structs import struct
 from kernelcache.cache.action import Action, Inputs, Outputs
 from kernelcache.cache.counters import Counters
 from kernelcache.cache.hit import Hit, Miss, store_outputs
@@ -41,7 +41,7 @@ T = TypeVar("T")
 _RECORDS_COMPARED = 1000
 
 
-@struct
+@dataclass(eq=False)
 class Claim:
     """The right to build an action. Others who claim it wait until the `with` block ends."""
 

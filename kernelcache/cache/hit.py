@@ -3,13 +3,12 @@
 import json
 import math
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from kernelcache.base.forks import cached_property
 from kernelcache.base.quantities import format_size
-from kernelcache.base.structs import struct
 from kernelcache.cache.action import Action, Inputs, Library, Outputs
 from kernelcache.errors import StoreError
 from kernelcache.store import files
@@ -28,7 +27,7 @@ class Miss(NamedTuple):
 NEW = Miss("new", "not built before")
 
 
-@struct
+@dataclass(eq=False)
 class Hit:
     """An entry whose files were whole a moment ago. An eviction can take them at any time."""
 

@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,11 @@ from kernelcache.adapters.interface import Loaded, MemoryPlan, Plan, Request
 from kernelcache.adapters.planner import Planner
 from kernelcache.adapters.shared_library.backend import NativeBackend
 from kernelcache.base.host import working_folder
-from kernelcache.base.structs import struct
 from kernelcache.cache.action import Library
 from kernelcache.manager import KernelCache
 
 
-@struct
+@dataclass(eq=False)
 class Call:
     """The drop-in's call that this thread is in."""
 

@@ -1,0 +1,1 @@
+"""What only concerns the entries that an older release stored."""

@@ -1,0 +1,1 @@
+"""`kernelcache run`: a command, with every framework's kernels kept in our store."""
