@@ -74,7 +74,6 @@ def run(folder: Path) -> Iterator[Row]:
         build([launcher], projects[0], KERNELCACHE_ON_MISS="error")
         rounds = [
             (
-                build([launcher], projects[0], KERNELCACHE_ON_MISS="error"),
                 build([launcher], moved, KERNELCACHE_ON_MISS="error"),
                 build([sccache], projects[0]),
                 measure([python, "-c", "pass"]),
@@ -83,14 +82,12 @@ def run(folder: Path) -> Iterator[Row]:
         ]
 
     for index, unit in enumerate(("", ", CPU time")):
-        again, first, theirs, bare, miss, alone = (
+        ours, theirs, bare, miss, alone = (
             median(times[index] for times in series)
             for series in (*zip(*rounds, strict=True), misses, compiles)
         )
-        for which, ours in (("repeated", again), ("the first in a folder", first)):
-            work = f"Launcher hit, {which}{unit}"
-            yield Row(work, ours, "sccache's hit", theirs, 1)
-            yield Row(work, ours, "a bare Python start (floor)", bare, 1 / 5)
+        yield Row(f"Launcher hit{unit}", ours, "sccache's hit", theirs, 1)
+        yield Row(f"Launcher hit{unit}", ours, "a bare Python start (floor)", bare)
         yield Row(f"Launcher miss{unit}", miss, "nvcc alone (floor)", alone)
 
 

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 from kernelcache.adapters.toolchain.compilers import Tool, ToolContext
@@ -12,13 +11,12 @@ from kernelcache.cache.action import Label, Library, Outputs
 from kernelcache.cache.build_cache import BuildCache
 from kernelcache.cache.hit import Hit
 from kernelcache.errors import StoreError, ToolchainError
-from kernelcache.launcher import actions, shortcut_writer
+from kernelcache.launcher import actions
 from kernelcache.launcher.command import NotUnderstood
 from kernelcache.launcher.replay import REPLAY, replay, say
 from kernelcache.launcher.request import BACKEND, Request
 from kernelcache.launcher.tools import identify
 from kernelcache.settings import read_settings
-from kernelcache.store.files import Damaged
 from kernelcache.store.records import EXTRA, LIBRARY
 
 
@@ -47,8 +45,6 @@ def compile_once(request: Request) -> None:
             replay(command, store.stream_blob(stored[LIBRARY]), saved, system_roots)
         elif hit.problem and not hit.inputs.untracked:
             _warn(f"{command.output} was built but not stored: {hit.problem}")
-        with suppress(Damaged):
-            shortcut_writer.write(builds, hit, request, tools, context)
 
     try:
         builds.get_or_build(action, build, use, builds.settings.on_miss)

@@ -7,7 +7,6 @@ import sys
 from kernelcache.errors import KernelCacheError
 from kernelcache.launcher.command import Command, NotUnderstood, is_compile
 from kernelcache.launcher.request import Request
-from kernelcache.launcher.shortcuts import follow
 
 _USAGE = """usage: kernelcache-cc COMPILER ARG...
 
@@ -71,10 +70,9 @@ def _serve(compiler: str, words: list[str], is_nvcc: bool) -> bool:
             tell_version(compiler)
             return True
         request = Request(Command(compiler, words, os.environ, is_nvcc))
-        if not follow(request, os.environ):
-            from kernelcache.launcher.cached import compile_once
+        from kernelcache.launcher.cached import compile_once
 
-            compile_once(request)
+        compile_once(request)
     except NotUnderstood as why:
         if is_compile(words):
             from kernelcache.launcher.cached import note_uncached

@@ -63,7 +63,6 @@ def test_a_moved_project_hits_with_its_own_depfile_and_warnings(launch, tmp_path
 @pytest.mark.slow
 @pytest.mark.parametrize("settled", [False, True], ids=["new files", "old files"])
 def test_no_change_gives_a_stale_object(launch, tmp_path, settled):
-    """Before each change there is a shortcut, which goes by contents or else by stamps."""
     probe = '#if __has_include("extra.h")\nint extra;\n#endif\n'
     folder, flags = project(tmp_path / "p", SOURCE + probe), ("-MMD", "-include", "forced.h")
     write(folder / "second/forced.h", "")
@@ -88,24 +87,14 @@ def test_no_change_gives_a_stale_object(launch, tmp_path, settled):
         assert check(launch, folder, *flags, PATH=path) == (count + 1, count + 1)
 
 
-def test_a_shortcut_gives_what_the_cache_gives(launch, tmp_path, root):
+def test_a_damaged_entry_is_compiled_again(launch, tmp_path, root):
     folder = project(tmp_path / "p")
-
-    def imports():
-        done = launch(*words(folder), cwd=folder / "build", PYTHONPROFILEIMPORTTIME=1)
-        return done.stderr
-
     assert check(launch, folder) == (1, 0)
-    assert "build_cache" not in imports()
-    assert check(launch, folder) == (1, 2)
-    (shortcut,) = root.glob("v1/local/shortcut-*")
-    shortcut.write_text("damaged")
-    assert check(launch, folder) == (1, 3)
     (blob,) = root.glob("v1/blobs/*/*.o")
     blob.write_bytes(blob.read_bytes()[::-1])
-    assert check(launch, folder) == (2, 3)
+    assert check(launch, folder) == (2, 0)
     next(root.glob("v1/records/*/*/*.json")).unlink()
-    assert check(launch, folder) == (3, 3)
+    assert check(launch, folder) == (3, 0)
 
 
 @pytest.mark.slow
