@@ -5,6 +5,7 @@
     ROOT/v1/blobs/SH/SHA256.suffix        named by content, never modified
     ROOT/v1/usage                         see `eviction`
     ROOT/v1/tags/NAME.tag                 see `tags`
+    ROOT/v1/work/                         see `work_folders`
     ROOT/v1/tmp/ locks/ local/            staging, lock files, disposable notes
 
 Every file appears by rename, blobs before the record that names them, and none is rewritten. So
@@ -70,7 +71,7 @@ class Store:
             f"{self.base}/{name}" for name in ("records", "blobs", "tmp", "locks", "local")
         )
         self._blobs_folder = Path(self.blobs)
-        self.ledger, self.tags = f"{self.base}/usage", f"{self.base}/tags"
+        self.ledger, self.tags, self.work = (f"{self.base}/{n}" for n in ("usage", "tags", "work"))
 
     def distrust(self) -> str | None:
         """Why someone else could have planted a binary here, if they could."""

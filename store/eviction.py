@@ -15,10 +15,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kernelcache.store import files
+from kernelcache.store import files, work_folders
 from kernelcache.store.disk import NOTE_NAME, PUBLISHING_SECONDS, SHARD_NAME, RecordFile, Store
 from kernelcache.store.locks import LOCK_NAME
 from kernelcache.store.records import BLOB_NAME, Record
+from kernelcache.store.work_folders import WorkFolder
 
 _ANY_NAME = re.compile(".+")
 _UNIT = 1024
@@ -26,6 +27,8 @@ _UNIT = 1024
 _LOW_WATER = 0.9
 # Notes save time, but kernels save more.
 _SHARE_OF_NOTES = 0.1
+# A working folder that is in use cannot be removed, and must not push out every entry instead.
+_SHARE_OF_BUSY_FOLDERS = 0.5
 # While the store is within its limit, a blob that no record names is left for this long.
 ABANDONED_SECONDS = 3600
 # A lock can be held through a very long build, and a stamp is useful for as long as its file lives.
@@ -72,7 +75,7 @@ def account_note(store: Store, added: int, max_size: int) -> None:
     """
     if not os.path.exists(store.ledger):
         collect(store, automatic=True)
-    if _length(store.ledger) * _UNIT <= max_size:
+    if files.length(store.ledger) * _UNIT <= max_size:
         account(store, added, max_size)
     else:
         _trim_notes(_notes(store), max_size * _SHARE_OF_NOTES)
@@ -83,6 +86,7 @@ def collect(
     *,
     max_size: int | None = None,
     doomed: Callable[[RecordFile], bool] = lambda file: False,
+    doomed_folder: Callable[[WorkFolder], bool] = lambda folder: False,
     keep: frozenset[str] = frozenset(),
     automatic: bool = False,
     dry_run: bool = False,
@@ -90,11 +94,12 @@ def collect(
 ) -> Removed:
     """Remove damaged and `doomed` records, then litter and old entries down to `max_size`.
 
+    Working folders that are not in use go before any entry, since entries can fill them again.
     A blob goes with its last record. An `automatic` run spares what a writer may be about to use,
     and leaves room for the notes. Only files with the store's own names are removed, and links are
     never followed. This may run at any time: whoever loses a file to it sees a miss.
     """
-    started, ledger_before = time.time(), _length(store.ledger)
+    started, ledger_before = time.time(), files.length(store.ledger)
     candidates, all_read = [], True
     for file in store.scan(progress):
         blobs = tuple(blob.name for blob in file.record.blobs) if file.record else ()
@@ -116,10 +121,14 @@ def collect(
     for_notes = min(_size(notes), limit * _SHARE_OF_NOTES)
     remove = (lambda path: None) if dry_run else _remove
 
+    room = limit - total - for_notes * automatic
+    working, freed = _trim_folders(store, doomed_folder, room, limit, dry_run)
+    total += working
+
     over = total + _size(unclaimed) + staged + _size(notes) > limit or max_size == 0
     # Blobs that no record seems to name may belong to a record that could not be read.
     grace = PUBLISHING_SECONDS * automatic if over else ABANDONED_SECONDS if all_read else math.inf
-    freed = entries = spared = 0
+    entries = spared = 0
     for path, status in unclaimed:
         if status.st_mtime <= started - grace:
             remove(path)
@@ -147,9 +156,27 @@ def collect(
         for path, status in files.statuses(store.locks, LOCK_NAME):
             if started - status.st_mtime > _STALE_LOCK_SECONDS:
                 files.discard(path)
-        appended_meanwhile = max(_length(store.ledger) - ledger_before, 0)
-        _set_length(store.ledger, (total + spared) // _UNIT + appended_meanwhile)
+        appended_meanwhile = max(files.length(store.ledger) - ledger_before, 0)
+        files.set_length(store.ledger, (total + spared) // _UNIT + appended_meanwhile)
     return Removed(entries, freed)
+
+
+def _trim_folders(
+    store: Store, doomed: Callable[[WorkFolder], bool], room: float, limit: float, dry_run: bool
+) -> tuple[int, int]:
+    """Returns the bytes that the working folders still count for, and the bytes that went."""
+    sizes = {folder: folder.measure() for folder in work_folders.folders(store)}
+    kept, freed = sum(sizes.values()), 0
+    for folder in list(sizes):
+        goes = kept > room or folder.is_cleared() or doomed(folder)
+        if goes and (not folder.in_use() if dry_run else folder.remove()):
+            kept, freed = kept - sizes[folder], freed + sizes.pop(folder)
+    share = min(limit * _SHARE_OF_BUSY_FOLDERS / kept, 1) if kept > max(room, 0) else 1
+    if not dry_run:
+        work_folders.sweep(store)
+        for folder, size in sizes.items():
+            folder.count_as(int(size * share))
+    return int(kept * share), freed
 
 
 def _remove(path: str) -> None:
@@ -188,16 +215,3 @@ def _sweep_staging(store: Store, age: float) -> None:
 
 def _size(listed: Iterable[tuple[str, os.stat_result]]) -> int:
     return sum(status.st_size for _, status in listed)
-
-
-def _length(path: str) -> int:
-    try:
-        return os.stat(path).st_size
-    except FileNotFoundError:
-        return 0
-
-
-def _set_length(path: str, length: int) -> None:
-    with suppress(OSError):  # Pruning is how a full disk is mended, so it must work on one.
-        files.append(path, b"")
-        os.truncate(path, length)

@@ -114,14 +114,32 @@ def move_into_place(source: str, destination: str) -> None:
             return
 
 
+def open_for_writing(path: str, *, create: bool = True) -> int:
+    """A descriptor that appends, and that can take either kind of lock on NFS too."""
+    return os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT * create | os.O_NOFOLLOW, FILE_MODE)
+
+
 def append(path: str, data: bytes) -> int:
     """Add to a file that many processes add to. Returns its new size."""
-    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, FILE_MODE)
+    descriptor = open_for_writing(path)
     try:
         os.write(descriptor, data)
         return os.lseek(descriptor, 0, os.SEEK_CUR)
     finally:
         os.close(descriptor)
+
+
+def length(path: str) -> int:
+    try:
+        return os.stat(path).st_size
+    except FileNotFoundError:
+        return 0
+
+
+def set_length(path: str, length: int) -> None:
+    """Never raises: pruning is how a full disk is mended, so it must work on one."""
+    with suppress(OSError), open(open_for_writing(path), "ab", 0) as file:
+        file.truncate(length)
 
 
 def is_locked(path: str) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 from kernelcache.base.messages import suggest
 from kernelcache.base.quantities import parse_duration, parse_size
 from kernelcache.errors import SpecError
-from kernelcache.store import eviction, tags
+from kernelcache.store import eviction, tags, work_folders
 from kernelcache.store.disk import RecordFile, Store
 from kernelcache.store.eviction import Removed
 from kernelcache.store.records import LIBRARY, Record
@@ -131,7 +131,12 @@ def prune(
         return old
 
     removed = eviction.collect(
-        store, max_size=limit, doomed=doomed, dry_run=dry_run, progress=progress
+        store,
+        max_size=limit,
+        doomed=doomed,
+        doomed_folder=lambda folder: not tag and folder.last_used() < max(used_by, built_by),
+        dry_run=dry_run,
+        progress=progress,
     )
     if tag and not dry_run:
         tags.forget(store, tag, too_old)
@@ -139,12 +144,16 @@ def prune(
 
 
 def clear(store: Store, selection: Selection, dry_run: bool, progress: Progress) -> Removed:
+    """Every working folder is cleared too, since any of them may hold a copy of an entry."""
+    for folder in () if dry_run else work_folders.folders(store):
+        folder.clear()
     for tag in () if selection or dry_run else tags.names(store):
         tags.remove(store, tag)
     return eviction.collect(
         store,
         max_size=None if selection else 0,
         doomed=lambda file: bool(file.record and selection.matches(file.record)),
+        doomed_folder=lambda folder: True,
         dry_run=dry_run,
         progress=progress,
     )
