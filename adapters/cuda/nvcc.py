@@ -1,7 +1,7 @@
 """Building a shared library with nvcc."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from kernelcache.adapters.cuda.architectures import CudaArch
 from kernelcache.adapters.cuda.device_kernels import kernels_in_ptx, refuse_kernels
@@ -50,9 +50,11 @@ class NvccBuilder(Builder):
         space.accept(finished, f"compiling {source.unit.name}")
 
         # Each pass, the host's and every device's, leaves its preprocessed text.
-        passes = map(space.read, space.folder.glob(f"{_KEPT}/*.ii"))
-        read = dict.fromkeys(name for text in passes for name in reports.entered_files(text))
-        objects.trace(space, recorder, texts, finished.log, list(read), "cuda")
+        def passes() -> Iterator[str]:
+            return map(space.read, space.folder.glob(f"{_KEPT}/*.ii"))
+
+        read = dict.fromkeys(name for text in passes() for name in reports.entered_files(text))
+        objects.trace(space, recorder, texts, finished.log, list(read), passes, "cuda")
         for ptx in map(space.read, space.folder.glob(f"{_KEPT}/*.ptx")):
             refuse_kernels(kernels_in_ptx(ptx, recipe.request.spec.functions))
         return space.built(objects.OBJECT, recorder)

@@ -27,22 +27,27 @@ _CXX_DRIVERS = {"gcc": "g++", "cc": "c++", "clang": "clang++"}
 def find_compilers(context: ToolContext) -> list[Tool]:
     """nvcc, and the host compiler: the one that its variables name, or that of CPU kernels."""
     environ = context.environ
-    command = [_find_nvcc(environ)]
+    nvcc = _find_nvcc(environ)
     words = (environ.get(name, "").split() for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"))
     chosen = take_host_compiler(chain(*words))[0] or environ.get("NVCC_CCBIN", "")
     compiler = find_host_compiler(
         context, chosen and _for_cxx(chosen, environ), "-ccbin or NVCC_CCBIN"
     )
+    return [describe_nvcc(nvcc, compiler, context), compiler]
+
+
+def describe_nvcc(path: str, host: Tool, context: ToolContext) -> Tool:
+    """The nvcc at `path`, with the variables that it reads. Raises ToolchainError."""
 
     def probe() -> tuple[Tool, Evidence]:
         from kernelcache.adapters.cuda.nvcc_probe import probe_nvcc
 
-        return probe_nvcc(command, compiler, context, NVCC_VARIABLES)
+        return probe_nvcc([path], host, context, NVCC_VARIABLES)
 
-    nvcc = compilers.remembered(command, context, probe)
-    variables = compilers.set_variables(environ, NVCC_VARIABLES)
+    nvcc = compilers.remembered([path], context, probe)
+    variables = compilers.set_variables(context.environ, NVCC_VARIABLES)
     native = nvcc.native or any("=native" in value for value in variables.values())
-    return [replace(nvcc, identity=nvcc.identity | variables, native=native), compiler]
+    return replace(nvcc, identity=nvcc.identity | variables, native=native)
 
 
 def take_host_compiler(words: Iterable[str]) -> tuple[str, list[str]]:

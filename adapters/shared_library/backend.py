@@ -115,11 +115,10 @@ class NativeBackend(Backend):
             return Needs(missing_tool=error, roots=roots, compatible={"cpu": self._cpu.__eq__})
         identity = {
             "recipe": RECIPE_VERSION,
-            **compilers.set_variables(environ, compilers.HOST_VARIABLES),
+            **compilers.identity(tools),
             **{name: f"{len(folders)}-folder" for name, folders in variables.items()},
         }
         for tool in reversed(tools):
-            identity |= tool.identity
             roots |= tool.roots
         if announced := announced_roots(environ, roots.values()):
             identity["environment folders"] = " ".join(announced)

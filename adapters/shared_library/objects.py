@@ -1,7 +1,8 @@
 """One source to one object, with the host compiler."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from kernelcache.adapters.shared_library import command_lines
 from kernelcache.adapters.shared_library.translation import Translation
@@ -14,6 +15,7 @@ from kernelcache.adapters.toolchain.roots import LINK
 from kernelcache.cache.action import Outputs
 
 OBJECT = "kc.unit.o"
+_EXPANDED = "kc.unit.expanded"
 
 
 def compile_plainly(
@@ -22,9 +24,17 @@ def compile_plainly(
     name = f"kc.unit.{'c' if language == 'c' else 'cpp'}"
     recorder = space.recorder()
     texts = source.write(space, name, {})
-    finished = run_compiler(space, language, source_flags(space, source), name, OBJECT, "-c")
+    run = partial(run_compiler, space, language, source_flags(space, source), name)
+    finished = run(OBJECT, "-c")
     space.accept(finished, f"compiling {source.unit.name}")
-    trace(space, recorder, texts, finished.log, space.read_depfile())
+
+    def preprocessed() -> Iterator[str]:
+        if run(_EXPANDED, "-E").failure:
+            recorder.refuse(f"{source.unit.name} has `asm`, and cannot be preprocessed alone")
+        else:
+            yield space.read(_EXPANDED)
+
+    trace(space, recorder, texts, finished.log, space.read_depfile(), preprocessed)
     return space.built(OBJECT, recorder), recorder
 
 
@@ -67,6 +77,7 @@ def trace(
     texts: Iterable[Text],
     log: str,
     read: Sequence[str] | None,
+    preprocessed: Callable[[], Iterable[str]],
     compiler: str = "host",
 ) -> None:
     """Tell `recorder` all that a compile depended on, from its log and the files that it read."""
@@ -87,4 +98,4 @@ def trace(
     forced = (n for n in values(parse(flags), Role.FORCED_HEADER) if not LINK.match(n))
     texts = [*texts, Text("a flag or define", " ".join([*flags, *defines.values()]))]
     texts += [Text(name, f'#include "{name}"') for name in forced]
-    trace_headers(recorder, texts, search, read, defines)
+    trace_headers(recorder, texts, search, read, defines, preprocessed)

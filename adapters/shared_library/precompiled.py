@@ -194,7 +194,11 @@ class _Attempt:
         space.write(_REST, start + self._cut.rest)
         flags, read = _compiler_flags(self._recipe), space.read_depfile()
         run = partial(objects.run_on_preprocessed, space, "c++-cpp-output", flags)
-        trace = partial(objects.trace, space, self._recorder, self._texts, self._finished.log, read)
+
+        def trace() -> None:
+            text = partial(map, space.read, [_PREPROCESSED])
+            objects.trace(space, self._recorder, self._texts, self._finished.log, read, text)
+
         jobs: list[Callable[[], Any]] = [partial(run, _REST, objects.OBJECT), trace]
         finished, _ = in_parallel(jobs)
         if finished.failure and not finished.timed_out:

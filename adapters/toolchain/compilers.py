@@ -16,12 +16,17 @@ from kernelcache.base.stamps import Notes, Stamps
 
 # Read by gcc, clang or their linkers, and able to change what they produce.
 HOST_VARIABLES = (
-    *("GCC_EXEC_PREFIX", "COMPILER_PATH", "GCC_COMPARE_DEBUG", "CCC_OVERRIDE_OPTIONS"),
-    "LD_RUN_PATH",
-    *("LDEMULATION", "GNUTARGET", "SDKROOT", "DEVELOPER_DIR", "MACOSX_DEPLOYMENT_TARGET"),
+    *("GCC_EXEC_PREFIX", "COMPILER_PATH", "GCC_ROOT", "BINUTILS_ROOT", "GCC_SPECS"),
+    *("GCC_COMPARE_DEBUG", "CCC_OVERRIDE_OPTIONS", "CLANG_NO_DEFAULT_CONFIG"),
+    *("LD_RUN_PATH", "LDEMULATION", "GNUTARGET", "RC_DEBUG_OPTIONS", "RC_DEBUG_PREFIX_MAP"),
+    *("SDKROOT", "DEVELOPER_DIR", "TOOLCHAINS", "MACOSX_DEPLOYMENT_TARGET"),
+    "IPHONEOS_DEPLOYMENT_TARGET",
 )
 # Lists of folders. They count by what is found in them, like `include_dirs`.
-FOLDER_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH", "LIBRARY_PATH")
+FOLDER_VARIABLES = (
+    *("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH", "LIBRARY_PATH"),
+    *("OBJC_INCLUDE_PATH", "OBJCPLUS_INCLUDE_PATH"),
+)
 
 # Environments that take turns on one machine, with one compiler path, each keep their answer.
 _ANSWERS_KEPT = 4
@@ -49,6 +54,8 @@ class Evidence:
     """Path -> where it leads."""
     searches: dict[str, list[str]] = field(default_factory=dict)
     """Program name -> every match on PATH."""
+    configs: dict[str, list[str]] = field(default_factory=dict)
+    """Folder -> the configuration files of clang's that it holds."""
     variables: dict[str, str] = field(default_factory=dict)
     """Name -> a hash of its value, which may be a secret."""
     cpu: str = ""
@@ -62,6 +69,7 @@ class Evidence:
             all(hashed(environ, name) == value for name, value in self.variables.items())
             and all(search(name, environ) == found for name, found in self.searches.items())
             and all(os.path.realpath(path) == end for path, end in self.links.items())
+            and all(config_files(folder) == found for folder, found in self.configs.items())
             and all(context.stamps.digest(path) == known for path, known in self.files.items())
             and (not self.cpu or self.cpu == host.cpu_identity())
         )
@@ -88,10 +96,23 @@ class Tool:
         return f"{name or 'an unknown compiler'} ({shlex.join(self.command)})"
 
 
+def identity(tools: Iterable[Tool]) -> dict[str, str]:
+    """What every key holds of these compilers: programs, options, configuration and variables.
+
+    FOLDER_VARIABLES are left to the caller, since they count by what a build finds in them.
+    """
+    return {name: value for tool in tools for name, value in tool.identity.items()}
+
+
+def header_roots(tools: Iterable[Tool]) -> dict[str, str]:
+    """The compilers' own header folders by name, in the order of their search."""
+    return {root: path for tool in tools for root, path in tool.roots.items() if "lib" not in root}
+
+
 def remembered(
     command: Sequence[str], context: ToolContext, probe: Callable[[], tuple[Tool, Evidence]]
 ) -> Tool:
-    name = f"3 {shlex.join(command)}"  # The number rises when older answers must not be believed.
+    name = f"4 {shlex.join(command)}"  # The number rises when older answers must not be believed.
     answers = context.notes.read("toolchain", name) or []
     for answer in answers:
         if (evidence := Evidence(**answer["basis"])).holds(context):
@@ -114,6 +135,14 @@ def search(name: str, environ: Mapping[str, str]) -> list[str]:
         if os.access(path, os.X_OK) and os.path.isfile(path):
             found.setdefault(str(os.lstat(path).st_ino), os.path.abspath(path))
     return list(found.values())
+
+
+def config_files(folder: str) -> list[str]:
+    """Which of them clang reads depends on a command's target and language, so all count."""
+    try:
+        return sorted(name for name in os.listdir(folder) if name.endswith(".cfg"))
+    except OSError:
+        return []
 
 
 def hashed(environ: Mapping[str, str], name: str) -> str:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from kernelcache.adapters.toolchain import lexer
+from kernelcache.adapters.toolchain import assembler, lexer
 from kernelcache.adapters.toolchain.lexer import GAP, HASH, HEADER_NAME, INCLUDE, OPAQUE
 from kernelcache.base.forks import cached_property
 
@@ -93,7 +93,7 @@ class Directives:
         if "__" in self.text and (match := _CLOCK.search(self.text)):
             return f"uses {match[0]}, which differs on every build"
         if _ASSEMBLER_READ.search(self.text):
-            return "has the assembler read a file (.incbin or .include)"
+            return assembler.READS_A_FILE
         return None
 
 

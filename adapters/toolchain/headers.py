@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from kernelcache.adapters.toolchain import directives
+from kernelcache.adapters.toolchain import assembler, directives
 from kernelcache.adapters.toolchain.directives import Directives, Lookup, as_lookup, scan
 from kernelcache.adapters.toolchain.input_recorder import (
     FileId,
@@ -74,13 +74,20 @@ def trace_headers(
     search: SearchPath,
     read: Iterable[str] | None,
     defines: Mapping[str, str],
+    preprocessed: Callable[[], Iterable[str]] | None = None,
 ) -> None:
     """Tell `recorder` about every header of one compile.
 
     `read` is the compiler's report. Without one, every header that a directive can reach counts,
     and a build with an `#include` of a macro that cannot be resolved is refused.
+
+    `preprocessed` gives the compile's text with its macros expanded. It is called only if those
+    may have put together a directive that has the assembler read a file.
     """
-    HeaderWalk(recorder, search, read, defines).run(texts)
+    walk = HeaderWalk(recorder, search, read, defines)
+    walk.run(texts)
+    if preprocessed and walk.may_embed() and any(map(assembler.reads_a_file, preprocessed())):
+        recorder.refuse(f"the source or a header {assembler.READS_A_FILE}")
 
 
 @dataclass(frozen=True)
@@ -152,6 +159,9 @@ class HeaderWalk:
         for file in self._files:
             if file.user and (hazard := file.directives.hazard()):
                 self.recorder.refuse(f"{file.name} {hazard}")
+
+    def may_embed(self) -> bool:
+        return any(assembler.may_read_a_file(f.directives.text, users=f.user) for f in self._files)
 
     def _follow(self) -> None:
         while self._followed < len(self._files):

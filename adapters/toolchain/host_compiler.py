@@ -2,8 +2,10 @@
 
 import os
 import shlex
+from dataclasses import replace
 
-from kernelcache.adapters.toolchain.compilers import Evidence, Tool, ToolContext, remembered, search
+from kernelcache.adapters.toolchain import compilers
+from kernelcache.adapters.toolchain.compilers import Evidence, Tool, ToolContext, search
 from kernelcache.errors import ToolchainError
 
 
@@ -33,4 +35,6 @@ def find_host_compiler(context: ToolContext, chosen: str = "", origin: str = "CX
 
         return probe_host(command, context)
 
-    return remembered(command, context, probe)
+    tool = compilers.remembered(command, context, probe)
+    variables = compilers.set_variables(environ, compilers.HOST_VARIABLES)
+    return replace(tool, identity=tool.identity | variables)

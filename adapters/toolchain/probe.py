@@ -37,6 +37,8 @@ _SCRIPT_FOLDER = re.compile(
 _OPTIONS_FILE = re.compile(
     r"(?:^|\s)(?:@|--?specs[= ]|--config[= ]|(?:-optf|--options-file)[= ])(\S+)"
 )
+_SPECS = re.compile(r"(?m)^(?:Reading specs from|could not find specs file) (.+)")
+_CONFIG_FOLDER = re.compile(r"(?m)^(?:InstalledDir|\w+ configuration file directory): (.+)")
 _XCODE_LINK = "/var/db/xcode_select_link"
 _NO_DEVELOPER_TOOLS = re.compile(
     r"(?i)no developer tools were found|invalid active developer path"
@@ -59,6 +61,7 @@ class Probe:
         self._command = list(command)
         self._keyed: set[str] = set()
         self._called: set[str] = set()
+        self._configuration: dict[str, str] = {}
         self.evidence = Evidence(
             variables={name: hashed(context.environ, name) for name in variables}
         )
@@ -69,14 +72,14 @@ class Probe:
         # ccache and its like, installed under the compiler's name, go on along PATH.
         self.program(os.path.basename(command[0]), keyed=False)
 
-    def ask(self, *arguments: str) -> str:
+    def ask(self, *arguments: str, **variables: str) -> str:
         """What the command prints. A build shows any failure but a hang or a missing Xcode."""
         context = self._context
         environ = {n: v for n, v in context.environ.items() if n not in compilers.FOLDER_VARIABLES}
         with Scratch() as scratch:
             finished = processes.run(
                 [*self._command, *arguments],
-                environ=environ,
+                environ=environ | variables,
                 timeout=min(context.timeout, _PROBE_SECONDS),
                 cwd=scratch.path,
             )
@@ -149,6 +152,56 @@ class Probe:
     def fingerprint(self) -> str:
         return digest({"programs": " ".join(sorted(self._keyed))})
 
+    def find_specs(self) -> None:
+        """Add the `specs` files that gcc reads unasked, and each place where one could appear."""
+        environ = self._context.environ
+        libraries = compilers.variable_folders(environ).get("LIBRARY_PATH", {})
+        path = os.pathsep.join(libraries.values())
+        for name in ("LIBRARY_PATH", *["PWD"] * (path != environ.get("LIBRARY_PATH", ""))):
+            self.evidence.variables[name] = hashed(environ, name)
+        said = self.ask("-v", "-print-search-dirs", **{"LIBRARY_PATH": path} if path else {})
+        lists = re.findall(r"(?m)^(?:programs|libraries): =(.+)", said)
+        read = _SPECS.findall(said)
+        for name in {"specs", *map(os.path.basename, read)}:
+            for place in (os.path.join(f, name) for listed in lists for f in listed.split(":")):
+                self.evidence.files[place] = self._context.stamps.digest(place)
+        for place in filter(os.path.isabs, read):
+            self._configure(place)
+
+    def find_configs(self, driver: str) -> None:
+        """Add the `.cfg` files that clang reads unasked, and the folders where one could appear."""
+        said = self.ask("-v", "-print-search-dirs")
+        for folder in {os.path.dirname(driver), *_CONFIG_FOLDER.findall(said)}:
+            names = self.evidence.configs[folder] = compilers.config_files(folder)
+            for name in names:
+                self._configure(os.path.join(folder, name))
+        for place in re.findall(r"(?m)^Configuration file: (/.+)", said):
+            self._configure(place)
+
+    def configuration(self) -> dict[str, str]:
+        """The identity's part for those files, if there are any that the command does not name."""
+        found = {
+            f"{os.path.basename(path)}:{content[:16]}"
+            for path, content in self._configuration.items()
+            if content != ABSENT and content not in self._keyed
+        }
+        return {"compiler configuration": " ".join(sorted(found))} if found else {}
+
+    def _configure(self, path: str) -> None:
+        if (real := os.path.realpath(path)) in map(os.path.realpath, self._configuration):
+            self.evidence.files[path] = self._context.stamps.digest(real)
+            return
+        content = self._context.stamps.digest(path)
+        self._configuration[path] = self.evidence.files[path] = content
+        if content == ABSENT:
+            return
+        with open(path, "rb") as file:
+            text = os.fsdecode(file.read(_MAX_SCRIPT_BYTES))
+        if re.search(r"-m\w+=native", text):  # gcc's stock specs have the word, without the dash.
+            self.evidence.cpu = host.cpu_identity()
+        for name in _OPTIONS_FILE.findall(text):
+            self._configure(os.path.join(os.path.dirname(path), name.replace("<CFGDIR>", ".")))
+
     def _read_script(self, path: str, text: str, keyed: bool) -> None:
         """Add all that a wrapper script may run or read: any of it can change the compiler."""
         environ, folder = self._context.environ, os.path.dirname(os.path.realpath(path))
@@ -213,6 +266,9 @@ def probe_host(command: Sequence[str], context: ToolContext) -> tuple[Tool, Evid
         probe.file(large[1])
         own = [os.path.join(folder, "ld") for folder in (helpers[1].split(":") if helpers else ())]
         probe.program(next(filter(os.path.isfile, own), "ld"))
+        probe.find_specs()
+    else:
+        probe.find_configs(steps[0][0])
     if sys.platform == "darwin":  # /usr/bin/c++ stands in for whichever Xcode is selected.
         probe.note_xcode()
 
@@ -237,6 +293,7 @@ def probe_host(command: Sequence[str], context: ToolContext) -> tuple[Tool, Evid
         "compiler": f"{'g++' if version[1] == 'gcc' else 'clang++'} {version[2]}",
         "compiler programs": probe.fingerprint(),
         "compiler options": digest({"options": shlex.join(options), "roots": " ".join(roots)}),
+        **probe.configuration(),
     }
     linker = "" if "-fuse-ld" in plan else _fast_linker(context)
     tool = Tool(list(command), version[1], identity, roots, bool(probe.evidence.cpu), linker)

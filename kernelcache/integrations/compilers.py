@@ -34,8 +34,6 @@ def find_tools(command: str | None, cache: KernelCache | None, host: str = "") -
     """`host` is the compiler that nvcc is to drive, if not ours."""
     context = (cache or default_cache()).planner.context
     environ = {**os.environ, "PWD": working_folder()} | ({"NVCC_CCBIN": host} if host else {})
-    variables = [*compilers.HOST_VARIABLES, *compilers.FOLDER_VARIABLES]
-    identity = compilers.set_variables(environ, variables)
     try:
         if command and os.path.basename(command) == "nvcc":
             from kernelcache.adapters.cuda.toolkit import find_compilers
@@ -51,7 +49,5 @@ def find_tools(command: str | None, cache: KernelCache | None, host: str = "") -
     except ToolchainError:
         return None
     context.stamps.save()
-    return Tools(
-        identity | {name: value for tool in tools for name, value in tool.identity.items()},
-        {name: path for tool in tools for name, path in tool.roots.items() if "lib" not in name},
-    )
+    folders = compilers.set_variables(environ, compilers.FOLDER_VARIABLES)
+    return Tools(folders | compilers.identity(tools), compilers.header_roots(tools))
