@@ -3,21 +3,28 @@
 One small parser per setting serves all three, since a hit must not pay for importing pydantic.
 """
 
+import json
 import logging
 import os
 import re
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from string import Template
 from typing import Any
+
+import platformdirs  # Some 5 ms of each start.
 
 from kernelcache.base.messages import suggest
 from kernelcache.base.quantities import parse_duration, parse_size
 from kernelcache.base.text import decode
 from kernelcache.errors import SpecError
 
+log = logging.getLogger("kernelcache")
+
 _SCHEMES = "s3|gs|az|https?|file"
+_KEYS = ("trusted_keys", "signing_key")
+_CONFIG, _DEFAULT_ROOT = "KERNELCACHE_CONFIG", "KERNELCACHE_DEFAULT_DIR"
 
 
 @dataclass(frozen=True)
@@ -37,16 +44,83 @@ class Settings:
     trusted_keys: tuple[str | Path, ...] = ()
     signing_key: str | Path | None = field(default=None, repr=False)
     trust_pickles: bool = False
+    trust_http: bool = False
+    ship_sources: bool = False
     precompile_headers: bool = True
     tag: str | None = None
+
+    # The rest are no settings, but facts about how these were given.
+    root_is_default: bool = False
+    empty_keys: frozenset[str] = frozenset()
+    """The key settings that were given as empty text, as a missing CI secret is."""
+    unread_config: str | None = None
+    """Why config.toml, which may exist, could not be read."""
+    config: Path = field(default=Path(os.devnull), compare=False)
+    origins: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """For each setting that was given: its variable, config.toml's path or "the arguments"."""
+
+    def doubt(self, name: str) -> str | None:
+        """Why `trusted_keys` or `signing_key` may be meant to have a value, though it has none."""
+        if name in self.empty_keys:
+            return f"{name} is empty in {self.origins[name]}; give it a key, or the word off"
+        if not self.unread_config or name in self.origins:
+            return None
+        if name == "signing_key" and not os.path.lexists(self.config):
+            return None
+        return (
+            f"{self.unread_config}, and it may set {name}; make it readable, "
+            f"or set {variable(name)} to a key or to the word off"
+        )
+
+    def variables(self) -> dict[str, str]:
+        """What to add to a child process's variables, so that it has these same settings.
+
+        A secret in config.toml stays there, and the child is pointed to that file. A secret key
+        that only an argument holds is withheld, so the child uploads nothing.
+        """
+        texts = {name: _as_text(name, getattr(self, name)) for name in _PARSERS}
+        texts |= {name: "" if name in self.empty_keys else texts[name] or "off" for name in _KEYS}
+        secrets = ["remote"] if re.search("[@?]", self.remote or "") else []
+        if isinstance(self.signing_key, str):
+            secrets.append("signing_key")
+            if os.environ.get(variable("signing_key"), "").strip() != self.signing_key:
+                texts["signing_key"] = ""
+        left = [name for name in secrets if self.origins.get(name) == str(self.config)]
+        left += [name for name in _KEYS if self.unread_config and name not in self.origins]
+        return {
+            **{variable(name): text for name, text in texts.items() if name not in left},
+            _CONFIG: str(self.config) if left or self.unread_config else os.devnull,
+            _DEFAULT_ROOT: str(self.root) if self.root_is_default else "",
+        }
+
+
+def _as_text(name: str, value: object) -> str:
+    if isinstance(value, tuple):
+        items = list(map(str, value))
+        has_separator = any(re.search(rf"[,\n{os.pathsep}]|\s$", item) for item in items)
+        return json.dumps(items) if has_separator else os.pathsep.join(items)
+    if name == "max_size":
+        return f"{value}B"
+    if name.endswith("_timeout"):
+        from decimal import Decimal
+
+        return f"{Decimal(str(value)).normalize():f}s"
+    return "" if value is None else str(value)
 
 
 def _path(value: object, base: Path) -> Path:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in str(value):
         raise ValueError(f"{value!r} is not a path")
     os.fsencode(value)  # Raises ValueError for text that no file name can hold.
+    text = os.fspath(value)
+    # No shell has seen config.toml, nor a variable whose value still starts with $.
+    if isinstance(value, str) and (base.is_absolute() or text.startswith("$")):
+        try:
+            text = Template(text).substitute({n: v for n, v in os.environ.items() if v})
+        except (KeyError, ValueError):
+            raise ValueError(f"{text} names a variable that is not set; write $$ for $") from None
     try:
-        return (base / os.path.expanduser(value)).absolute()
+        return (base / os.path.expanduser(text)).absolute()
     except FileNotFoundError:
         raise ValueError(f"{value} is relative, and the working folder was deleted") from None
 
@@ -66,8 +140,13 @@ def parse_tag(value: object) -> str:
     return value
 
 
+def _listed(value: object) -> object:
+    """A variable holds a JSON list where an item has a separator in it."""
+    return json.loads(value) if isinstance(value, str) and value.startswith('["') else value
+
+
 def _paths(value: object, base: Path) -> tuple[Path, ...]:
-    if isinstance(value, str):
+    if isinstance(value := _listed(value), str):
         # The colon of a URL separates nothing, so that `_root` can refuse the URL.
         value = filter(None, re.findall(rf"(?i)(?:(?:{_SCHEMES})://)?[^{os.pathsep}]*", value))
     return tuple(_root(item, base) for item in (value if isinstance(value, Iterable) else [value]))
@@ -97,7 +176,7 @@ def _flag(value: object, base: Path) -> bool:
 
 
 def _optional(parse: Callable[[object, Path], Any]) -> Callable[[object, Path], Any]:
-    """Lets an argument turn off what a variable or config.toml turned on."""
+    """Lets an argument or a variable turn off what a later place turned on."""
     return lambda value, base: None if value is False or value == "" else parse(value, base)
 
 
@@ -106,7 +185,7 @@ def _remote(value: object, base: Path) -> str:
     from urllib.parse import quote, urlsplit
 
     text = str(value).strip()
-    if isinstance(value, os.PathLike) or (text.startswith(("/", ".", "~")) and "://" not in text):
+    if isinstance(value, os.PathLike) or (text.startswith(tuple("/.~$")) and "://" not in text):
         return _path(value, base).as_uri()
     try:
         url = urlsplit(text)
@@ -137,10 +216,10 @@ def _key(value: object, base: Path) -> str | Path:
 
 
 def _keys(value: object, base: Path) -> tuple[str | Path, ...]:
-    if isinstance(value, str):
+    if isinstance(value := _listed(value), str):
         # Text with no key in it is a mistake, and must not pass for "trust everything".
         items = [item.strip() for item in re.split(rf"[,\n{os.pathsep}]", value)]
-        value = list(filter(None, items)) or ([value] if value else [])
+        value = list(filter(None, items)) or [value]
     return tuple(_key(item, base) for item in (value if isinstance(value, Iterable) else [value]))
 
 
@@ -157,14 +236,19 @@ _PARSERS: dict[str, Callable[[object, Path], Any]] = {
     "remote_timeout": _positive(parse_duration),
     "record": _optional(_path),
     "trusted_keys": _keys,
-    "signing_key": _optional(_key),
+    "signing_key": _key,
     "trust_pickles": _flag,
+    "trust_http": _flag,
+    "ship_sources": _flag,
     "precompile_headers": _flag,
     "tag": _optional(lambda value, base: parse_tag(value)),
 }
+# For these, an empty variable is a value. For the others it is as good as unset.
+_MAY_BE_EMPTY = ("layers", "trusted_dirs", "remote", "record", "tag", *_KEYS)
 # `kernelcache run` sets these for its command.
 _OTHER_VARIABLES = (
     *("KERNELCACHE_SKIP", "KERNELCACHE_INTEGRATIONS", "KERNELCACHE_JOURNAL", "KERNELCACHE_NVCC"),
+    *(_CONFIG, _DEFAULT_ROOT),
 )
 
 
@@ -172,19 +256,14 @@ def variable(name: str) -> str:
     return "KERNELCACHE_DIR" if name == "root" else f"KERNELCACHE_{name.upper()}"
 
 
-def config_path() -> Path:
+def config_path(environ: Mapping[str, str] = os.environ) -> Path:
+    if named := environ.get(_CONFIG):
+        return Path(os.path.abspath(os.path.expanduser(named)))
     return Path(user_folder("config"), "config.toml")
 
 
 def user_folder(kind: str) -> str:
     """Our folder in the user's `config` or `cache` folder."""
-    # Importing platformdirs would be a fifth of our start, so the usual case does without it.
-    in_home = os.path.join(os.environ.get("HOME", ""), f".{kind}")
-    usual = os.environ.get(f"XDG_{kind.upper()}_HOME") or in_home
-    if sys.platform == "linux" and usual.startswith("/") and usual == usual.strip():
-        return os.path.join(usual, "kernelcache")
-    import platformdirs
-
     try:
         folder: str = getattr(platformdirs, f"user_{kind}_dir")("kernelcache")
     except RuntimeError:
@@ -195,34 +274,59 @@ def user_folder(kind: str) -> str:
 
 
 def read_settings(arguments: Mapping[str, object], environ: Mapping[str, str]) -> Settings:
-    config = config_path()
-    found = {name: (value, str(config), config.parent) for name, value in _read(config).items()}
+    config = config_path(environ)
+    unread, in_config = None, {}
+    try:
+        in_config = _read(config, named=bool(environ.get(_CONFIG)))
+    except OSError as error:  # A program can build and run without it; see `Settings.doubt`.
+        unread = f"{config} cannot be read ({error.strerror})"
+        if environ.get(_CONFIG) or os.path.lexists(config):
+            log.warning("%s, so its settings are not applied", unread)
+    found = {name: (value, str(config), config.parent) for name, value in in_config.items()}
     for name in _PARSERS:
-        if value := environ.get(variable(name)):
-            found[name] = (value, variable(name), Path())
+        given = environ.get(variable(name))
+        if given or (given == "" and name in _MAY_BE_EMPTY):
+            found[name] = (given, variable(name), Path())
     known = {*map(variable, _PARSERS), *_OTHER_VARIABLES}
     for name in environ:
         if name.startswith("KERNELCACHE_") and name not in known:
             meant = variable(name.removeprefix("KERNELCACHE_").lower())  # ROOT means DIR.
-            hint = suggest(meant, known).partition(";")[0]
-            logging.getLogger("kernelcache").warning("%s is not a setting%s", name, hint)
+            log.warning("%s is not a setting%s", name, suggest(meant, known).partition(";")[0])
     found |= {n: (v, "the arguments", Path()) for n, v in arguments.items() if v is not None}
 
-    values = {}
+    values, empty_keys = {}, set()
     for name, (raw, origin, base) in found.items():
         if name not in _PARSERS:
             raise SpecError(f"unknown setting {name!r} in {origin}{suggest(name, _PARSERS)}")
+        if name in _KEYS and (raw is False or str(raw).strip().lower() in ("", "off")):
+            empty_keys |= set() if str(raw).strip() else {name}
+            continue
         try:
             values[name] = _PARSERS[name](raw, base)
         except (ValueError, OverflowError) as error:
             raise SpecError(f"bad {name} in {origin}: {error}") from None
+    is_default = "root" not in values or str(values["root"]) == environ.get(_DEFAULT_ROOT)
     if "root" not in values:
         values["root"] = Path(user_folder("cache"))
-    return Settings(**values)
+    return Settings(
+        **values,
+        root_is_default=is_default,
+        empty_keys=frozenset(empty_keys),
+        unread_config=unread,
+        config=config,
+        origins={name: origin for name, (_, origin, _) in found.items()},
+    )
 
 
-def _read(config: Path) -> dict[str, object]:
-    if not os.access(config, os.R_OK):
+def _read(config: Path, *, named: bool) -> dict[str, object]:
+    """Raises OSError for a file that may be there but cannot be opened."""
+    try:
+        os.close(os.open(config, os.O_RDONLY | os.O_NONBLOCK))
+    except (FileNotFoundError, NotADirectoryError):
+        if named or os.path.lexists(config):
+            raise
+        return {}
+    if str(config) == os.devnull:  # Every child comes here, and need not import a parser.
         return {}
     return {name.lower().replace("-", "_"): value for name, value in read_toml(config).items()}
 

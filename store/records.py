@@ -8,12 +8,13 @@
     details        a blob with the sources, commands and compiler output, for `inspect`
     metadata       the adapter's own
     name, target, backend, kind, seconds, created     for people
+    signers        only if it came from a bundle or a remote: the public keys that had signed it
 
 A blob is written as [name, size]. Readers ignore fields that they do not know.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from hashlib import sha256
 from typing import Any, NamedTuple
@@ -79,13 +80,14 @@ class Record:
     kind: str
     seconds: float
     created: float
+    signers: Sequence[str] | None = None
 
     @property
     def blobs(self) -> list[Blob]:
         return list(dict.fromkeys([*self.files.values(), *self.inputs.values(), self.details]))
 
     def encode(self) -> bytes:
-        return seal(self.__dict__)
+        return seal({name: value for name, value in vars(self).items() if value is not None})
 
     @classmethod
     def decode(cls, data: bytes) -> "Record":
@@ -99,10 +101,10 @@ class Record:
             values["files"][LIBRARY]
         except (KeyError, TypeError, AttributeError) as error:
             raise Damaged(f"it is not a record: {error!r}") from None
-        return cls(**values)
+        return cls(**values, signers=body.get("signers"))
 
 
-_FIELDS = [field.name for field in fields(Record)]
+_FIELDS = [field.name for field in fields(Record) if field.name != "signers"]
 
 
 def _blob(name: str, size: int) -> Blob:

@@ -2,16 +2,13 @@
 
 import copy
 import logging
-import os
 import re
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 import pytest
 
 import kernelcache as kc
-from kernelcache.settings import user_folder
 from tests.support import AXPY, LOAD_VALUE, REPOSITORY, run_python, value_spec, write
 
 
@@ -108,18 +105,6 @@ def test_a_module_by_attribute_and_by_name(cache):
     assert module["unwrap"]() == 1 and module.g is module["g"] and module.unwrap().g() == 2
     with pytest.raises(AttributeError, match=r"no kernel 'h'.*unwrap, g"):
         module.h  # noqa: B018
-
-
-@pytest.mark.parametrize("home", [None, "", "/", "/home/a b/", "relative"])
-@pytest.mark.parametrize("given", [None, "", " ", "/given/", "/given ", "relative"])
-def test_the_user_folders_are_those_of_platformdirs(monkeypatch, home, given):
-    for name, value in {"HOME": home, "XDG_CACHE_HOME": given}.items():
-        monkeypatch.delenv(name, raising=False)
-        if value is not None:
-            monkeypatch.setenv(name, value)
-    theirs = Path(platformdirs.user_cache_dir("kernelcache"))
-    ours = Path(user_folder("cache"))
-    assert ours == (theirs if theirs.is_absolute() else Path(os.devnull, "no-home-folder"))
 
 
 def test_arguments_beat_variables_which_beat_the_config(tmp_path, monkeypatch):

@@ -1,9 +1,11 @@
 import json
+import os
 import sys
 
 import pytest
 
 import kernelcache as kc
+from kernelcache.settings import _PARSERS, read_settings
 from tests.support import run_python, write
 from tests.support.shipping import echo, open_cache
 
@@ -70,3 +72,70 @@ def test_a_variable_named_after_root_is_pointed_to_dir(root, monkeypatch, caplog
     monkeypatch.setenv("KERNELCACHE_ROOT", str(root))
     kc.KernelCache(root)
     assert "did you mean 'KERNELCACHE_DIR'" in caplog.text
+
+
+SECRET = "ed25519.secret-" + "s" * 43
+EVERY = {
+    "root": "a $b",
+    "max_size": "1234567B",
+    "on_miss": "warn",
+    "layers": ["x:y", "z"],
+    "trusted_dirs": "p:q",
+    "compile_timeout": "0.01ms",
+    "remote": "./a remote",
+    "remote_upload": True,
+    "remote_timeout": "7min",
+    "record": "r.jsonl",
+    "trusted_keys": ["a,b.pub", "ed25519-" + "k" * 43],
+    "signing_key": "ci.key",
+    "trust_pickles": True,
+    "trust_http": True,
+    "ship_sources": True,
+    "precompile_headers": False,
+    "tag": "model",
+}
+SECRETS = f'signing_key = "{SECRET}"\nremote = "https://ci:hunter2@127.0.0.1"\ntag = "off"'
+
+
+@pytest.mark.parametrize(
+    ("arguments", "config"),
+    [({}, ""), (EVERY, ""), ({"trusted_keys": ""}, ""), ({"tag": False}, SECRETS), ({}, None)],
+)
+def test_a_child_elsewhere_reads_back_equal_settings(tmp_path, monkeypatch, arguments, config):
+    assert EVERY.keys() == _PARSERS.keys()
+    monkeypatch.delenv("KERNELCACHE_DIR", raising=False)
+    path = write(tmp_path / "config/kernelcache/config.toml", config or "")
+    if config is None:
+        path.unlink()
+        path.symlink_to("gone")
+    parent = read_settings(arguments, os.environ)
+    variables = parent.variables()
+    assert parent.root_is_default == ("root" not in arguments)
+    assert SECRET not in str(variables)
+    assert "hunter2" not in str(variables)
+
+    write(tmp_path / "other/kernelcache/config.toml", 'remote = "/r"\ntrusted_keys = "k"\nbad = 1')
+    for name in ("HOME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path / "other"))
+    monkeypatch.chdir(tmp_path / "other")
+    child = read_settings({}, os.environ | variables)
+    assert (child, child.variables()) == (parent, variables)
+    assert bool(child.doubt("trusted_keys")) == bool(parent.doubt("trusted_keys"))
+    assert not read_settings({"root": "named"}, variables).root_is_default
+
+
+def test_a_secret_key_reaches_a_child_only_if_a_variable_held_it(monkeypatch):
+    variables = read_settings({"signing_key": SECRET}, {}).variables()
+    assert SECRET not in str(variables)
+    assert read_settings({}, variables).doubt("signing_key")
+    monkeypatch.setenv("KERNELCACHE_SIGNING_KEY", SECRET)
+    assert read_settings({}, read_settings({}, os.environ).variables()).signing_key == SECRET
+
+
+def test_variables_in_the_paths_of_config_toml_are_expanded(tmp_path, monkeypatch):
+    monkeypatch.setenv("WHO", "me")
+    write(tmp_path / "config/kernelcache/config.toml", 'layers = ["/a/$WHO/$$", "/${WHO}2"]')
+    assert list(map(str, kc.KernelCache().settings.layers)) == ["/a/me/$", "/me2"]
+    monkeypatch.setenv("WHO", "")
+    with pytest.raises(kc.SpecError, match="names a variable that is not set"):
+        kc.KernelCache()
