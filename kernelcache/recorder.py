@@ -8,6 +8,7 @@ roots     the folder that each `kc.argN` in the flags stands for
 the rest  KernelSpec's fields, where they are not the default; the target as it was resolved
 """
 
+import codecs
 import errno
 import fcntl
 import json
@@ -22,13 +23,13 @@ from kernelcache.adapters.spec_paths import split_flags
 from kernelcache.adapters.toolchain.flags import Flags
 from kernelcache.base.forks import KeyedLocks
 from kernelcache.base.messages import Warnings
-from kernelcache.base.text import UTF16_MARKS, decode
+from kernelcache.base.text import from_utf8
 from kernelcache.cache.action import Action
 from kernelcache.errors import SpecError
 from kernelcache.spec import KernelSpec, Source
-from kernelcache.store.files import write_atomically
 
 FORMAT = 1
+_START = b'{"format": '
 
 
 class Recorder:
@@ -68,14 +69,6 @@ class Recorder:
             with suppress(OSError):
                 fcntl.flock(file, fcntl.LOCK_EX)
             try:
-                start = os.pread(file.fileno(), 64, 0)
-                if decode(start).strip() and not begins_like_recording(start):
-                    raise OSError(errno.EEXIST, "it holds something other than a recording")
-                if start.startswith(UTF16_MARKS):  # An editor saved it so; we append in UTF-8.
-                    write_atomically(
-                        self._path.resolve(), [decode(self._path.read_bytes()).encode()]
-                    )
-                    return self._append(line)
                 torn = self._catch_up(file.fileno())
                 if sha256(line).digest() not in self._lines:
                     unwritten = b"\n" * torn + line
@@ -96,14 +89,22 @@ class Recorder:
             with open(descriptor, "rb", closefd=False) as file:
                 file.seek(offset)
                 for last in file:
-                    self._lines.add(sha256(last).digest())
+                    if last.removeprefix(codecs.BOM_UTF8).strip():
+                        if not (self._lines or _is_recorded(last)):
+                            raise OSError(errno.EEXIST, "it holds something other than a recording")
+                        self._lines.add(sha256(last).digest())
                     offset += len(last) if last.endswith(b"\n") else 0
         self._read_so_far = (status.st_ino, offset)
         return not last.endswith(b"\n")
 
 
-def begins_like_recording(start: bytes) -> bool:
-    return decode(start).lstrip().startswith("{")
+def _is_recorded(line: bytes) -> bool:
+    """Whether a recorder wrote the line, or began to. A line `{` begins some other JSON file."""
+    try:
+        fields = json.loads(from_utf8(line))
+    except (ValueError, RecursionError):
+        return line.rstrip() != b"{" and _START.startswith(line.rstrip()[: len(_START)])
+    return isinstance(fields, dict) and {"cwd", "source"} <= fields.keys()
 
 
 def describe(spec: KernelSpec, target: str | None, folder: Path, cwd: str) -> dict[str, Any]:

@@ -29,7 +29,7 @@ from kernelcache.base.hashes import Key, RequestId
 from kernelcache.base.host import is_noexec, mount_of
 from kernelcache.base.stamps import hash_file, stamp
 from kernelcache.errors import StoreError
-from kernelcache.store import files
+from kernelcache.store import access, files
 from kernelcache.store.files import Damaged
 from kernelcache.store.records import MAX_RECORD_BYTES, MAX_VARIANTS, SUFFIX, Blob, Record
 
@@ -72,6 +72,19 @@ class Store:
         )
         self._blobs_folder = Path(self.blobs)
         self.ledger, self.tags, self.work = (f"{self.base}/{n}" for n in ("usage", "tags", "work"))
+        self._private = self._trusts_group = False
+
+    def set_access(self, *, private: bool, trusts_group: bool) -> None:
+        """For the root that a cache writes to. It applies to what is there already, too.
+
+        A `private` root is closed to other users. With `trusts_group`, a root that its group may
+        write to stays so throughout, whatever the umask.
+        """
+        self._private, self._trusts_group = private and not trusts_group, trusts_group
+        if self._private:
+            access.close_to_others(self.top, self.base)
+        elif trusts_group:
+            access.open_to_group(self.top, self.base, self.work)
 
     def distrust(self) -> str | None:
         """Why someone else could have planted a binary here, if they could."""
@@ -111,7 +124,10 @@ class Store:
 
     def prepare(self) -> None:
         if not os.path.isdir(self.base):
-            files.make_folders(self.top)
+            mode = 0o700 if self._private else files.FOLDER_MODE
+            files.make_folders(self.top, mode, inherit=False)
+            files.make_folders(self.base, inherit=False)
+            self.set_access(private=self._private, trusts_group=self._trusts_group)
             # The tag makes backup tools skip a folder, so it stays off one with other files in it.
             shared = set(os.listdir(self.top)) - {FORMAT, "CACHEDIR.TAG"}
             files.make_folders(self.staging)

@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import re
+import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from hashlib import sha256
@@ -12,6 +13,8 @@ from typing import Any
 # The umask applies on top. Nothing is ever world-writable, or the next process would distrust it.
 FILE_MODE = 0o664
 FOLDER_MODE = 0o775
+FOR_GROUP = stat.S_ISGID | stat.S_IWGRP
+"""What the store makes in a folder with these bits is opened to the group. See `access`."""
 
 _SEAL_START = b'{"sha256":"'
 _SEAL_MIDDLE = b'","body":'
@@ -61,24 +64,40 @@ def read_with_status(path: str, limit: int) -> tuple[bytes, os.stat_result]:
         os.close(descriptor)
 
 
-def make_folders(path: str) -> None:
+def is_for_group(folder: str) -> bool:
+    """Whether what is made in the folder belongs to its group, which may write there."""
+    return os.stat(folder).st_mode & FOR_GROUP == FOR_GROUP
+
+
+def give_to_group(file: str | int) -> None:
+    """Let the group do what the owner may, whatever the umask. Only the owner can."""
+    with suppress(OSError):
+        mode = os.stat(file).st_mode
+        os.chmod(file, mode | (FOR_GROUP | 0o050 if stat.S_ISDIR(mode) else 0o060))
+
+
+def make_folders(path: str, mode: int = FOLDER_MODE, *, inherit: bool = True) -> None:
     """Like `os.makedirs`, but with our mode on every level."""
-    try:
-        os.mkdir(path, FOLDER_MODE)
-    except FileNotFoundError:
-        make_folders(os.path.dirname(path))
-        with suppress(FileExistsError):
-            os.mkdir(path, FOLDER_MODE)
-    except FileExistsError:
-        pass
+    with suppress(FileExistsError):
+        try:
+            os.mkdir(path, mode)
+        except FileNotFoundError:
+            make_folders(os.path.dirname(path), inherit=inherit)
+            os.mkdir(path, mode)
+        if inherit and is_for_group(os.path.dirname(path)):
+            give_to_group(path)
 
 
 @contextmanager
-def staged(folder: str, chunks: Iterable[bytes], *, durable: bool = True) -> Iterator[str]:
+def staged(
+    folder: str, chunks: Iterable[bytes], *, durable: bool = True, inherit: bool = True
+) -> Iterator[str]:
     """A complete private file in `folder`, removed on exit unless it was moved into place."""
     path = f"{folder}/{os.urandom(16).hex()}.tmp"
     try:
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, FILE_MODE), "wb") as file:
+            if inherit and is_for_group(folder):
+                give_to_group(file.fileno())
             file.writelines(chunks)
             file.flush()
             if durable:
@@ -95,10 +114,13 @@ def write_atomically(
     *,
     durable: bool = False,
 ) -> None:
-    """Replace a file whole or not at all. A process that has the old one mapped is unharmed."""
-    if not staging:
-        make_folders(staging := os.path.dirname(os.path.abspath(path)))
-    with staged(staging, chunks, durable=durable) as complete:
+    """Replace a file whole or not at all. A process that has the old one mapped is unharmed.
+
+    Without `staging` it is a file outside the store, whose mode only the umask decides.
+    """
+    if not (in_store := bool(staging)):
+        make_folders(staging := os.path.dirname(os.path.abspath(path)), inherit=False)
+    with staged(staging, chunks, durable=durable, inherit=in_store) as complete:
         move_into_place(complete, os.path.abspath(path))
 
 
@@ -116,7 +138,17 @@ def move_into_place(source: str, destination: str) -> None:
 
 def open_for_writing(path: str, *, create: bool = True) -> int:
     """A descriptor that appends, and that can take either kind of lock on NFS too."""
-    return os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT * create | os.O_NOFOLLOW, FILE_MODE)
+    flags = os.O_RDWR | os.O_APPEND | os.O_NOFOLLOW
+    try:
+        return os.open(path, flags)
+    except FileNotFoundError:
+        if not create:
+            raise
+    for_group = is_for_group(os.path.dirname(path))
+    descriptor = os.open(path, flags | os.O_CREAT, FILE_MODE)
+    if for_group:
+        give_to_group(descriptor)
+    return descriptor
 
 
 def append(path: str, data: bytes) -> int:

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kernelcache.store import files
 from kernelcache.store.disk import Store
@@ -63,8 +63,13 @@ def _acquire(store: Store, base: str, what: str) -> "BaseFileLock | None":
 
     # Marker files, filelock's fallback, would outlive a killed builder. Releases from before that
     # fallback lack the option, and raise NotImplementedError instead.
-    options = {"fallback_to_soft": False} if hasattr(filelock.FileLock, "fallback_to_soft") else {}
-    lock = filelock.FileLock(f"{base}.lock", thread_local=False, **options)  # type: ignore[arg-type]
+    options: dict[str, Any] = {}
+    if hasattr(filelock.FileLock, "fallback_to_soft"):
+        options["fallback_to_soft"] = False
+    with suppress(OSError):
+        store.prepare()
+        options |= {"mode": files.FILE_MODE} if files.is_for_group(store.locks) else {}
+    lock = filelock.FileLock(f"{base}.lock", thread_local=False, **options)
     started, patience = time.monotonic(), _FIRST_NOTICE_SECONDS
     while True:
         try:

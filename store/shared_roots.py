@@ -18,7 +18,8 @@ def is_shared(root: str) -> bool:
         status = os.stat(root)
     except OSError:
         return False
-    return bool(status.st_mode & stat.S_IWOTH) or status.st_uid not in (0, os.geteuid())
+    others_write = status.st_mode & (stat.S_IWOTH | stat.S_IWGRP)
+    return bool(others_write) or status.st_uid not in (0, os.geteuid())
 
 
 def store_of_user(root: str, user: int, *, create: bool = False) -> Store | None:

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from kernelcache.base.messages import suggest
-from kernelcache.base.quantities import parse_duration, parse_size
+from kernelcache.base.quantities import parse_age, parse_duration, parse_size
 from kernelcache.errors import SpecError
 from kernelcache.store import eviction, tags, work_folders
 from kernelcache.store.disk import RecordFile, Store
@@ -106,7 +106,7 @@ def prune(
     """
     try:
         limit = parse_size(max_size)
-        built_by = 0 if older_than is None else time.time() - parse_duration(older_than)
+        built_by = 0 if older_than is None else time.time() - parse_age(older_than)
         used_by = 0 if unused_since is None else parse_moment(unused_since)
     except ValueError as error:
         raise SpecError(str(error)) from None
@@ -169,4 +169,4 @@ def parse_moment(value: float | str | timedelta | datetime) -> float:
         seconds = parse_duration(value)
     except ValueError:
         raise ValueError(f"{value!r} is neither a duration (30d) nor a date (2026-01-31)") from None
-    return seconds if seconds > 1e9 else time.time() - seconds
+    return seconds if seconds > 1e9 else time.time() - parse_age(value)

@@ -116,7 +116,7 @@ def test_arguments_beat_variables_which_beat_the_config(tmp_path, monkeypatch):
     assert settings.layers == (config.parent / "shared",)
     monkeypatch.setenv("KERNELCACHE_MAX_SIZE", "1g")
     assert kc.KernelCache().settings.max_size == 2**30
-    assert kc.KernelCache(max_size=5).settings.max_size == 5
+    assert kc.KernelCache(max_size="5B").settings.max_size == 5
     with pytest.raises(kc.SpecError, match="did you mean 'on_miss'"):
         kc.KernelCache(onmiss="error")
     monkeypatch.setenv("KERNELCACHE_MAX_SIZE", "lots")

@@ -1,6 +1,5 @@
 """How many compilers may run at once, by `MAX_JOBS`, the usable cores and the free memory."""
 
-import math
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -16,20 +15,15 @@ _MEMORY_FILES = (
     ("memory.max", "memory.current", "inactive_file "),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file "),
 )
-_CPU_FILES = (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
 
 
-def cores(system: Path = Path("/")) -> int:
+def cores() -> int:
     """A container sees all of its host's cores, but may use only its quota."""
-    count = usable_cores()
-    for group in _control_groups(system, "cpu"):
-        for names in _CPU_FILES:
-            with suppress(OSError, ValueError):  # Absent, or "max".
-                quota, period = (
-                    int(n) for name in names for n in (group / name).read_text().split()
-                )
-                count = min(count, math.ceil(quota / period)) if quota > 0 else count
-    return count
+    try:
+        from loky import cpu_count
+    except RuntimeError:  # It cannot be imported once the main thread has ended.
+        return usable_cores()
+    return int(cpu_count())
 
 
 def free_memory(system: Path = Path("/")) -> int:
@@ -38,7 +32,7 @@ def free_memory(system: Path = Path("/")) -> int:
     except (OSError, ValueError):
         # macOS keeps nearly all memory in use, and gives it up on demand.
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-    for group in _control_groups(system, "memory"):
+    for group in _control_groups(system):
         for *names, inactive in _MEMORY_FILES:
             with suppress(OSError, ValueError):
                 limit, used = (int((group / name).read_text()) for name in names)
@@ -51,12 +45,12 @@ def _field(path: Path, start: str) -> int:
     return int(next(lines, "- -").split()[1])
 
 
-def _control_groups(system: Path, controller: str) -> Iterator[Path]:
-    """This process's cgroups and those above them, any of which can set a limit."""
+def _control_groups(system: Path) -> Iterator[Path]:
+    """This process's memory cgroups and those above them, any of which can set a limit."""
     with suppress(OSError, ValueError):
         for line in (system / "proc/self/cgroup").read_text().splitlines():
             _, controllers, name = line.split(":", 2)
-            if not controllers or controller in controllers.split(","):
+            if not controllers or "memory" in controllers.split(","):
                 top, own = system / "sys/fs/cgroup" / controllers, Path(name.lstrip("/"))
                 yield from (top / folder for folder in (own, *own.parents))
 

@@ -1,9 +1,20 @@
 """Help with what users read: warnings that are given once, and hints for a mistyped name."""
 
+import functools
 import logging
 from collections.abc import Iterable
 
 log = logging.getLogger("kernelcache")
+
+
+@functools.cache
+def show_log() -> None:
+    """Print all of our log on standard error, however the program sets up its own logging."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("kernelcache: %(message)s"))
+    log.addHandler(handler)
+    log.setLevel(logging.DEBUG)
+    log.propagate = False
 
 
 class Warnings:

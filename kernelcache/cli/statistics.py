@@ -1,7 +1,8 @@
 """`stats`."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Annotated, Any
 
 import typer
@@ -9,10 +10,12 @@ import typer
 from kernelcache.base.quantities import format_duration, format_size
 from kernelcache.cache.counters import summarize
 from kernelcache.cli import options, output
+from kernelcache.store import work_folders
 from kernelcache.store.notes import LocalNotes
 from kernelcache.store.records import Record
 
 _TIERS = ("memory", "disk", "remote")
+_REASONS = ("new", "input", "toolchain", "machine", "damaged", "untracked")
 
 
 def stats(
@@ -35,6 +38,8 @@ def stats(
     else:
         with output.progress("reading") as progress, cache.builds.whole_root() as store:
             contents = _contents((file.size, file.record) for file in store.scan(progress))
+            working = sum(folder.measure() for folder in work_folders.folders(store))
+        contents |= {"size": contents["size"] + working, "working_size": working}
         report = {"root": store.root, **contents, "max_size": cache.settings.max_size}
         # `store` need not be the cache's own root. Only its counts are read, and no note.
         notes = LocalNotes(store, cache.settings.max_size, allowed=lambda: False)
@@ -43,8 +48,10 @@ def stats(
             notes.reset_totals()
     if as_json:
         output.print_json(report)
+    elif prometheus:
+        print(_metrics(report, (backend for _, backend in cache.planner.pairs())), end="")
     else:
-        output.say("\n".join(_metrics(report) if prometheus else output.fields(_in_words(report))))
+        output.say("\n".join(output.fields(_in_words(report))))
 
 
 def _contents(files: Iterable[tuple[int, Record | None]]) -> dict[str, Any]:
@@ -68,6 +75,7 @@ def _in_words(report: dict[str, Any]) -> dict[str, str]:
         "root": report["root"],
         "entries": entries,
         "size": f"{format_size(report['size'])} of {format_size(report['max_size'])}",
+        "working folders": format_size(report["working_size"]),
         "hits": ", ".join(f"{report[f'{tier}_hits']:,} {tier}" for tier in _TIERS),
         "misses": f"{report['misses']:,}{_breakdown(report['misses_by_reason'])}",
         "builds": f"{report['builds']:,} in {format_duration(report['build_seconds'])}",
@@ -79,24 +87,30 @@ def _breakdown(counts: dict[str, int]) -> str:
     return f" ({', '.join(f'{n:,} {name}' for name, n in counts.items())})" if counts else ""
 
 
-def _metrics(report: dict[str, Any]) -> Iterator[str]:
-    hits = {tier: report[f"{tier}_hits"] for tier in _TIERS} if "root" in report else None
-    for name, meaning, label, values in (
-        ("entries", "Stored kernels.", "backend", report["entries_by_backend"]),
-        ("size_bytes", "Size of all entries.", "", report["size"]),
-        ("max_size_bytes", "The limit on that size.", "", report.get("max_size")),
-        ("hits_total", "Loads that needed no build.", "tier", hits),
-        ("misses_total", "Look-ups that found nothing.", "reason", report.get("misses_by_reason")),
-        ("builds_total", "Kernels built.", "", report.get("builds")),
-        ("build_seconds_total", "Time spent building.", "", report.get("build_seconds")),
-        ("saved_seconds_total", "Build time that hits saved.", "", report.get("saved_seconds")),
-    ):
-        if values is None:
-            continue
-        yield f"# HELP kernelcache_{name} {meaning}"
-        yield f"# TYPE kernelcache_{name} {'counter' if name.endswith('_total') else 'gauge'}"
-        if not label:
-            yield f"kernelcache_{name} {values}"
-        for text, value in values.items() if label else ():
-            quoted = output.printable(text).replace("\\", "\\\\").replace('"', '\\"')
-            yield f'kernelcache_{name}{{{label}="{quoted}"}} {value}'
+def _metrics(report: dict[str, Any], backends: Iterable[str]) -> str:
+    """Each series is there from zero, so that `increase()` sees its first step."""
+    from prometheus_client import Metric, generate_latest
+
+    families = []
+
+    def add(name: str, meaning: str, values: Any, by: str = "", **labels: str) -> None:
+        name, kind = f"kernelcache_{name}", "counter" if name.endswith("_total") else "gauge"
+        families.append(family := Metric(name.removesuffix("_total"), meaning, kind))
+        for text, value in values.items() if by else [("", values)]:
+            family.add_sample(name, labels | ({by: output.printable(text)} if by else {}), value)
+
+    where = "remote" if "remote" in report else "local"
+    entries = dict.fromkeys(backends, 0) | report["entries_by_backend"]
+    add("entries", "Stored kernels.", entries, "backend", store=where)
+    add("size_bytes", "Size of all entries and working folders.", report["size"], store=where)
+    if where == "local":
+        hits = {tier: report[f"{tier}_hits"] for tier in _TIERS}
+        misses = dict.fromkeys(_REASONS, 0) | report["misses_by_reason"]
+        add("working_size_bytes", "Size of the working folders.", report["working_size"])
+        add("max_size_bytes", "The limit on the cache's size.", report["max_size"])
+        add("hits_total", "Loads that needed no build.", hits, "tier")
+        add("misses_total", "Look-ups that found nothing.", misses, "reason")
+        add("builds_total", "Kernels built.", report["builds"])
+        add("build_seconds_total", "Time spent building.", report["build_seconds"])
+        add("saved_seconds_total", "Build time that hits saved.", report["saved_seconds"])
+    return generate_latest(SimpleNamespace(collect=lambda: families)).decode()

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from kernelcache.base.quantities import parse_duration, parse_size
+from kernelcache.base.quantities import parse_age, parse_size
 from kernelcache.cli import options, output
 from kernelcache.errors import KernelCacheError
 from kernelcache.settings import parse_tag
@@ -59,7 +59,7 @@ def prune(
         typer.Option(
             metavar="AGE",
             help="Remove what was built longer ago (30d).",
-            callback=options.checked(parse_duration),
+            callback=options.checked(parse_age),
         ),
     ] = None,
     unused_since: Annotated[
@@ -94,7 +94,7 @@ def prune(
 
             pushed_by = math.inf if tag else 0.0
             if older_than is not None:
-                pushed_by = time.time() - parse_duration(older_than)
+                pushed_by = time.time() - parse_age(older_than)
             size = None if limit is None else parse_size(limit)
             return sets.prune(options.remote_of(cache), tag, pushed_by, size, dry_run)
         limit = cache.settings.max_size if limit is None else limit
@@ -104,9 +104,7 @@ def prune(
     asks = not (yes or dry_run) and os.isatty(0)
     # A limit of 0 takes every entry, so the second dry run counts them all.
     if asks and 0 < (doomed := remove(True)).entries == remove(True, limit=0).entries:
-        bare = [age for age in (older_than, unused_since) if age and age.strip().isdecimal()]
-        hint = f" ({bare[0]} means seconds; write {bare[0]}d for days)" if bare else ""
-        _confirm(f"This removes all {_amount(doomed)}{hint}. Go on?")
+        _confirm(f"This removes all {_amount(doomed)}. Go on?")
     _report(remove(dry_run), dry_run, as_json)
 
 

@@ -95,19 +95,13 @@ def _progress(total: int) -> Iterator[Callable[[Outcome], None]]:
         yield lambda o: print(text, file=sys.stderr, flush=True) if (text := line(o)) else None
         return
 
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
-
-    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-    columns = ("warming", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=console, transient=True) as bar:
-        task = bar.add_task("", total=total)
+    with output.progress_bar("warming", total) as bar:
 
         def advance(outcome: Outcome) -> None:
             text = line(outcome)
             if outcome.status == "failed":
-                console.print(text)
-            bar.update(task, completed=done)
+                bar.console.print(text, soft_wrap=True)
+            bar.update(bar.task_ids[0], completed=done)
 
         yield advance
 

@@ -14,9 +14,9 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from kernelcache.adapters import targets
-from kernelcache.adapters.sources import read_text
 from kernelcache.adapters.spec_paths import moved, split_flags
 from kernelcache.base.messages import suggest
+from kernelcache.base.text import from_utf8
 from kernelcache.errors import SpecError
 from kernelcache.spec import KernelSpec, Source
 from kernelcache.warming.jobs import Job
@@ -84,7 +84,9 @@ class _Kernel(BaseModel):
 def read_manifest(path: Path) -> list[Job]:
     """Raises SpecError with every mistake in the file."""
     try:
-        document = _with_plain_names(tomllib.loads(read_text(path)))
+        document = _with_plain_names(tomllib.loads(from_utf8(path.read_bytes())))
+    except OSError as error:
+        raise SpecError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise SpecError(f"{path} is not valid TOML: {error}") from None
     if (version := document.pop("format", FORMAT)) != FORMAT:

@@ -1,5 +1,6 @@
 """Reading a recording, perhaps in another checkout. `recorder` describes the format."""
 
+import codecs
 import json
 import logging
 import os
@@ -14,9 +15,9 @@ from pydantic import BaseModel, Field, ValidationError
 from kernelcache.adapters.spec_paths import moved
 from kernelcache.adapters.toolchain.flags import Flags
 from kernelcache.base.host import working_folder
-from kernelcache.base.text import decode
+from kernelcache.base.text import from_utf8
 from kernelcache.errors import SpecError
-from kernelcache.recorder import FORMAT, begins_like_recording
+from kernelcache.recorder import FORMAT
 from kernelcache.spec import KernelSpec, Source
 from kernelcache.warming.jobs import Job
 
@@ -55,7 +56,8 @@ def is_recording(path: Path) -> bool:
             start = file.read(64)
     except OSError as error:
         raise SpecError(f"cannot read {path}: {error.strerror}") from None
-    return path.suffix.lower() == ".jsonl" or begins_like_recording(start)
+    start = start.removeprefix(codecs.BOM_UTF8).lstrip()
+    return path.suffix.lower() == ".jsonl" or start.startswith(b"{")
 
 
 def read_recording(path: Path, *, whole: bool = False) -> list[Job]:
@@ -64,9 +66,9 @@ def read_recording(path: Path, *, whole: bool = False) -> list[Job]:
     With `whole`, such a line is an error unless it was recorded again, and so is an empty file.
     """
     try:
-        lines = re.split(r"\r\n?|\n", decode(path.read_bytes()))
-    except OSError as error:
-        raise SpecError(f"cannot read {path}: {error.strerror}") from None
+        lines = re.split(r"\r\n?|\n", from_utf8(path.read_bytes()))
+    except (OSError, ValueError) as error:
+        raise SpecError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     jobs, here = [], os.path.realpath(path.absolute().parent)
     for number, raw in enumerate(lines, 1):
         where = f"{path}, line {number}"

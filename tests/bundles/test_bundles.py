@@ -192,7 +192,7 @@ def test_a_bundle_that_unpacks_past_max_size_is_refused(source, root, tmp_path):
     source.build(echo("x" * 3_000_000))
     bundle = export(source, tmp_path / "big")
     assert bundle.stat().st_size < 100_000
-    refused(root, bundle, "limit of 1.0 MiB; raise max_size", max_size="1M")
+    refused(root, bundle, "limit of 1 MiB; raise max_size", max_size="1M")
 
 
 def test_import_evicts_older_entries_and_none_of_its_own(source, root, tmp_path):

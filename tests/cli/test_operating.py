@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from kernelcache.base.quantities import parse_age, parse_size
 from tests.support import cli, cli_json, environment, value_spec
 from tests.support.shipping import names, open_cache, use
 
@@ -52,7 +53,7 @@ def test_shipping_a_tag_warns_of_a_build_that_can_never_be_stored(root, tmp_path
 
 def test_prune_asks_at_a_terminal_before_it_empties_the_cache(root):
     use(root, None, "ab")
-    assert "write 0d for days" in at_a_terminal("prune", "--older-than", "0", typed=b"n\n")
+    assert "removes all 2" in at_a_terminal("prune", "--older-than", "0", typed=b"n\n")
     assert "Go on" not in at_a_terminal("prune", "--older-than", "30d") and names() == "ab"
     at_a_terminal("prune", "--older-than", "0", typed=b"y\n")
     assert names() == ""
@@ -69,7 +70,39 @@ def test_sixty_columns_are_enough(root, command):
 def test_stats_for_prometheus(root):
     use(root, None, "a"), use(root, None, "a")
     lines = cli("stats", "--prometheus").stdout.splitlines()
-    assert {'kernelcache_hits_total{tier="disk"} 1', "kernelcache_builds_total 1"} <= set(lines)
+    assert set(lines) >= {
+        'kernelcache_hits_total{tier="disk"} 1.0',
+        'kernelcache_misses_total{reason="damaged"} 0.0',
+        'kernelcache_entries{backend="nvrtc",store="local"} 0.0',
+        "kernelcache_builds_total 1.0",
+    }
+
+
+@pytest.mark.parametrize(
+    ("parse", "read", "refused"),
+    [
+        (
+            parse_size,
+            {"10G": 10 << 30, "10 gb": 10**10, "1.5MiB": 3 << 19, "5B": 5, "0": 0, 50_000: 50_000},
+            ["10", " 10240 ", "0.5", 10, "1,5G", "-1G", True],
+        ),
+        (
+            parse_age,
+            {"30d": 30 * 86400, "2 Weeks": 14 * 86400, "2s": 2, "0": 0, 7200: 7200},
+            ["30", "86400", 30, "-1d", "nan"],
+        ),
+    ],
+)
+def test_a_number_whose_unit_is_missing_is_refused(parse, read, refused):
+    assert {given: parse(given) for given in read} == read
+    for given in refused:
+        with pytest.raises(ValueError, match="write it like"):
+            parse(given)
+
+
+@pytest.mark.parametrize("option", ["--older-than", "--unused-since", "--max-size"])
+def test_prune_wants_a_unit(option):
+    assert "30 has no unit" in cli("prune", option, "30", status=2).stderr
 
 
 def test_mistaken_settings_are_named():

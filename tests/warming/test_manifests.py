@@ -42,10 +42,17 @@ def test_a_matrix_and_targets_multiply(tmp_path):
     )
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
-def test_a_manifest_as_people_save_it_reads_like_a_clean_one(cache, tmp_path, encoding):
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("name", ["k.toml", "k.jsonl"])
+def test_another_encoding_is_refused_by_name(tmp_path, name, encoding):
+    (tmp_path / name).write_text('salt = "s"' + "\xe9" * (encoding == "cp1252"), encoding)
+    with pytest.raises(kc.SpecError, match=f"{name}.*line 1 is not UTF-8"):
+        read_jobs(tmp_path / name)
+
+
+def test_a_manifest_as_people_save_it_reads_like_a_clean_one(cache, tmp_path):
     write(tmp_path / "k.cu", "void gemm() {}")
-    (tmp_path / "saved.toml").write_bytes(AS_SAVED.encode(encoding))
+    (tmp_path / "saved.toml").write_bytes(AS_SAVED.encode())
     clean, saved = (
         read_jobs(path)[0].plan(cache)
         for path in (write(tmp_path / "clean.toml", CLEAN), tmp_path / "saved.toml")

@@ -171,3 +171,10 @@ def test_check_passes_only_a_recording_that_it_read_whole(tmp_path, edit, status
     assert kc.warm(seen).ok
     seen.write_bytes(edit(seen.read_text()).encode())
     assert message in cli("warm", seen, "--check", status=status).stderr
+
+
+@pytest.mark.parametrize("text", ['{\n "name": "x"\n}', '{"format": 1}\n', '\n{"row": 1}\n', "x"])
+def test_a_file_of_another_kind_is_not_appended_to(tmp_path, caplog, text):
+    kc.KernelCache(record=write(tmp_path / "data.jsonl", text)).plan(kc.KernelSpec("int f();"))
+    assert (tmp_path / "data.jsonl").read_text() == text
+    assert "something other than a recording" in caplog.text

@@ -168,13 +168,12 @@ def test_a_containers_limits_count(tmp_path):
     write(tmp_path / "proc/self/cgroup", "0::/pod/job\n")
     write(tmp_path / "sys/fs/cgroup/pod/job/memory.max", "max\n")
     for name, text in {
-        "cpu.max": "50000 100000",
         "memory.max": 4 * GIB,
         "memory.current": 3 * GIB,
         "memory.stat": f"anon 1\ninactive_file {GIB}",
     }.items():
         write(tmp_path / "sys/fs/cgroup/pod" / name, f"{text}\n")
-    assert (capacity.cores(tmp_path), capacity.free_memory(tmp_path)) == (1, 2 * GIB)
+    assert capacity.free_memory(tmp_path) == 2 * GIB
 
 
 def test_ctrl_c_ends_the_compilers(cache, tmp_path):
@@ -217,11 +216,9 @@ def test_the_limits_of_a_version_1_cgroup_count(tmp_path):
     write(tmp_path / "proc/meminfo", f"MemAvailable: {64 * 1024**2} kB\n")
     write(tmp_path / "proc/self/cgroup", "4:memory:/docker/abc\n3:cpu,cpuacct:/docker/abc\n")
     for name, text in {
-        "cpu,cpuacct/cpu.cfs_quota_us": 100000,
-        "cpu,cpuacct/cpu.cfs_period_us": 100000,
         "memory/memory.limit_in_bytes": 4 * GIB,
         "memory/memory.usage_in_bytes": 3 * GIB,
         "memory/memory.stat": "total_inactive_file 0",
     }.items():
         write(tmp_path / "sys/fs/cgroup" / name, f"{text}\n")
-    assert (capacity.cores(tmp_path), capacity.free_memory(tmp_path)) == (1, GIB)
+    assert capacity.free_memory(tmp_path) == GIB
