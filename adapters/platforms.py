@@ -74,6 +74,14 @@ class Platform:
         """Why a stored binary that is for one of this machine's devices would not run on it."""
         return None
 
+    def model(self) -> str:
+        """The model of the device that this thread would use."""
+        return "none"
+
+    def driver_release(self) -> str:
+        """The exact release of the devices' driver."""
+        return "none"
+
     def devices(self) -> list[str]:
         """Lines for `doctor`."""
         return []

@@ -5,6 +5,7 @@ Every program waits for this file's imports, so the rest is imported where it is
 
 import logging
 import os
+import time
 import weakref
 from collections.abc import Callable, Iterable
 from datetime import datetime, timedelta
@@ -65,7 +66,7 @@ class KernelCache:
         self.settings = read_settings({"root": root, **settings}, environ)
         self._memory = Memory()
         self.builds = builds = BuildCache(self.settings, self._memory.take_uses)
-        self.stats = builds.counters.stats
+        self.stats = builds.stats
         context = Context(
             environ=environ,
             timeout=self.settings.compile_timeout,
@@ -108,8 +109,9 @@ class KernelCache:
                 record_path = self.builds.store.record_path(record)
                 info = CacheInfo(record.key, record.target, record.backend, hit.origin, path)
             else:
+                started = time.monotonic()
                 loaded, inputs = plan.compile()
-                self.builds.counters.build_in_memory(plan)
+                self.builds.built(plan, time.monotonic() - started, cause="memory")
                 record_path, label = None, plan.label
                 info = CacheInfo(plan.key(inputs), label.target, label.backend, "built", None)
 

@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
-from kernelcache.adapters.cuda import releases, toolkit
+from kernelcache.adapters.cuda import nvml, releases, toolkit
 from kernelcache.adapters.cuda.architectures import NAME, CudaArch, parse_all, runs_on
 from kernelcache.adapters.cuda.driver import Driver, DriverError
 from kernelcache.adapters.platforms import Abi, Target
@@ -27,6 +28,7 @@ _PORTABLE = re.compile(
 )
 _ONE_KIND_OF_CUBIN = (13, 2)
 _NATIVE = "native"
+_MAPS = Path("/proc/self/maps")
 
 
 class Cuda(NativePlatform):
@@ -189,6 +191,21 @@ class Cuda(NativePlatform):
             f"needs a driver for CUDA {releases.dotted(needed)}, "
             f"but this one is for CUDA {releases.dotted(self.release)}"
         )
+
+    def model(self) -> str:
+        if len(models := nvml.models()) == 1:  # A process that starts CUDA can no longer fork.
+            return min(models)
+        with suppress(DriverError):
+            return self.driver.name(self.driver.current())
+        return super().model()
+
+    def driver_release(self) -> str:
+        """The driver tells only its CUDA release. The name of its file has the rest."""
+        with suppress(OSError):
+            if self.release:
+                named = re.findall(rb"/libcuda\.so\.(\d+\.[\d.]+)", _MAPS.read_bytes())
+                return b"".join(named[:1]).decode() or f"for CUDA {releases.dotted(self.release)}"
+        return super().driver_release()
 
     def devices(self) -> list[str]:
         try:

@@ -140,12 +140,23 @@ class Action(Needs):
     """Set where each device needs a module of its own. It is not keyed."""
     refused: dict[str, str] = field(default_factory=dict)
     """The stored binaries that turned out to be gone or not to load, each with the reason."""
+    passed_over: set[Key] = field(default_factory=set)
+    """The variants that the caller has seen and does not want."""
+    untracked: str | None = None
+    """Why the parts are not the whole story. Such an action always misses, and is never stored."""
+    about: Mapping[str, str] = field(default_factory=dict)
+    """What went into an opaque part, such as shapes. It is not keyed, and explains a miss."""
     counted: bool = True
-    """Whether it shows in the statistics. False where a hit need not mean a compile saved."""
+    """False for what saves time and is no compile, such as a compiler's answers."""
     request: RequestId = field(init=False)
 
     def __post_init__(self) -> None:
         self.request = request_id(self.parts)
+
+    @property
+    def kind(self) -> str:
+        """As events have it."""
+        return self.label.kind if self.counted else "note"
 
     def key(self, inputs: Inputs) -> Key:
         """The key of an entry that was built for this action from `inputs`."""

@@ -4,31 +4,36 @@
     claim         a hit, or else the right to build, held under a lock
     get_or_build  claim, build, store, and use the files
 
-Locks only save duplicate work. Correctness rests on the store's immutable files.
+Each of the last two tells the readers of `events` what happened. Locks only save duplicate work.
+Correctness rests on the store's immutable files.
 """
 
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from kernelcache.base.forks import cached_property
 from kernelcache.base.messages import Warnings
 from kernelcache.base.stamps import Stamps
+from kernelcache.cache import building, events, journal
 from kernelcache.cache.action import Action, Inputs, Outputs
 from kernelcache.cache.counters import Counters
-from kernelcache.cache.hit import Hit, Miss, store_outputs
+from kernelcache.cache.events import Event
+from kernelcache.cache.hit import NEW, Hit, Miss, store_outputs
+from kernelcache.cache.tagging import Tagging
 from kernelcache.cache.tiers import Tiers
 from kernelcache.errors import CacheMiss, LoadError, StoreError, ToolchainError, Unloadable
 from kernelcache.settings import Settings
-from kernelcache.store import locks, tags
+from kernelcache.store import locks
 from kernelcache.store.disk import Store
 from kernelcache.store.files import Damaged
+from kernelcache.store.holding import Holder
 from kernelcache.store.records import LIBRARY
-from kernelcache.store.tags import Member
 
 if TYPE_CHECKING:
     from kernelcache.cache.explanations import Explainer
@@ -47,10 +52,12 @@ class Claim:
 
     builds: "BuildCache"
     action: Action
-    started: float
+    miss: Miss = NEW
+    reason: str = ""
+    started: float = field(default_factory=time.monotonic)
 
     def put(self, outputs: Outputs) -> Hit:
-        return self.builds.put(self.action, outputs, time.monotonic() - self.started)
+        return self.builds.put(self.action, outputs, time.monotonic() - self.started, self.reason)
 
 
 class BuildCache:
@@ -64,41 +71,61 @@ class BuildCache:
         self.tiers = Tiers(settings, self.warnings)
         self.store, self.notes = self.tiers.root, self.tiers.notes
         self.stamps: Stamps = self.tiers.stamps
-        self.counters = Counters(self.notes)
+        self._counters = Counters(self.notes)
+        self.stats = self._counters.stats
+        logged = partial(events.write_to_log, settings.on_miss)
+        self.readers: list[events.Reader] = [self._counters.read, journal.write, logged]
+        if settings.tag is not None:
+            self.readers.append(Tagging(settings.tag, self.tiers, self.warnings).read)
         self._recent_uses = recent_uses
+        self._holder = Holder(self.store)
         self._swept = False
-        self._tagged: set[Member] | None = None
 
     def lookup(self, action: Action, *, download: bool = True) -> Hit | Miss:
-        """Counts nothing. Without `download`, a remote entry's files stay where they are."""
+        """Emits nothing. Without `download`, a remote entry's files stay where they are."""
         return self.tiers.find(action, download=download)
 
+    def peek(self, action: Action, want: Callable[[Hit], bool]) -> Hit | None:
+        """A hit as `claim` finds it, but a miss is no event."""
+        started = time.monotonic()
+        if isinstance(found := _search(self.lookup, action, want), Miss):
+            return None
+        with self._using(action, found, started):
+            return found
+
     @contextmanager
-    def claim(self, action: Action, on_miss: str = "build") -> Iterator[Hit | Claim]:
+    def claim(
+        self, action: Action, on_miss: str = "build", want: Callable[[Hit], bool] = bool
+    ) -> Iterator[Hit | Claim]:
         """Yields a hit, or else a claim. A thread may claim an action again inside its own claim.
 
-        A miss raises CacheMiss if `on_miss` is `error`, and ToolchainError if a tool is missing.
+        Each variant that fits is offered to `want`. A miss raises CacheMiss if `on_miss` is
+        `error`, and ToolchainError if a tool is missing.
         """
-        found = self.tiers.find_locally(action)
+        started = time.monotonic()
+        found = _search(self.tiers.find_locally, action, want)
         if isinstance(found, Miss):
             can_build = on_miss != "error" and not action.missing_tool
             # The remote is asked under the lock, so that ranks share one download.
-            with self.lock(action) if can_build or self.tiers.remote(action) else nullcontext():
-                found = self.lookup(action)
-                if isinstance(found, Miss):
-                    self.report_miss(action, found, on_miss)
-                    with self.counters.building(action):
-                        yield Claim(self, action, time.monotonic())
+            waits = (can_build or self.tiers.remote(action)) and not action.untracked
+            with self.lock(action) if waits else nullcontext():
+                if isinstance(found := _search(self.lookup, action, want), Miss):
+                    reason = self._missed(action, found, on_miss, time.monotonic() - started)
+                    with building.until_end(action.request) if action.counted else nullcontext():
+                        yield Claim(self, action, found, reason)
                     return
-        if found.store is self.store:  # Layers are never written.
-            self.store.touch(self.store.record_path(found.record))
-        if self.tiers.was_prefetched(found):
-            found.origin = "remote"
-        if found.origin == "remote":
-            log.info("%s (%s) came from the remote", action.label.name, action.label.target)
-        self.add_to_tag(found)
-        yield found
-        self.counters.hit(action, found.origin, found.record.seconds)
+        with self._using(action, found, started):
+            yield found
+
+    @contextmanager
+    def _using(self, action: Action, hit: Hit, started: float) -> Iterator[None]:
+        if hit.store is self.store:  # Layers are never written.
+            self.store.touch(self.store.record_path(hit.record))
+        if self.tiers.was_prefetched(hit):
+            hit.origin = "remote"
+        yield
+        seconds, saved = time.monotonic() - started, hit.record.seconds
+        self._emit("hit", action, hit, cause=hit.origin, seconds=seconds, saved=saved)
 
     def get_or_build(
         self,
@@ -134,28 +161,39 @@ class BuildCache:
             with suppress(Damaged):
                 return use(hit)
             why = "it was removed as soon as it was stored"
-            return use(self._put_aside(action, outputs, hit.record.seconds, why))
+            return use(self.put_aside(action, outputs, hit.record.seconds, why))
 
-    def put(self, action: Action, outputs: Outputs, seconds: float) -> Hit:
+    def put(self, action: Action, outputs: Outputs, seconds: float, reason: str = "") -> Hit:
         """Store a build's outputs. If the root cannot take them, the hit's `problem` says why."""
+        hit = None
+        try:
+            hit = self._store(action, outputs, seconds)
+            return hit
+        finally:
+            self.built(action, seconds, hit, reason=reason)
+
+    def built(self, action: Action, seconds: float, hit: Hit | None = None, **more: str) -> None:
+        """Tell of a build that has ended. `put` does so itself."""
+        building.end(action.request)
+        self._emit("build", action, hit, seconds=seconds, **more)
+
+    def _store(self, action: Action, outputs: Outputs, seconds: float) -> Hit:
         from kernelcache.store import eviction
 
-        self.counters.build(action, seconds)
         untracked = outputs.inputs.untracked
         if self.notes.read("untracked", action.request) != untracked:
             self.notes.write("untracked", action.request, untracked)
-        if why := untracked or self.tiers.distrust(self.store):
-            return self._put_aside(action, outputs, seconds, why)
+        if why := action.untracked or untracked or self.tiers.distrust(self.store):
+            return self.put_aside(action, outputs, seconds, why)
         try:
             self.flush()
             hit = store_outputs(self.store, action, outputs, seconds, self.settings.max_size)
             eviction.commit(self.store, hit.record, self.settings.max_size)
         except StoreError as error:
-            return self._put_aside(action, outputs, seconds, str(error))
+            return self.put_aside(action, outputs, seconds, str(error))
         except OSError as error:
-            return self._put_aside(action, outputs, seconds, self.store.unwritable(error))
+            return self.put_aside(action, outputs, seconds, self.store.unwritable(error))
         self.stamps.save()
-        self.add_to_tag(hit)
         if self.settings.remote_upload and (remote := self.tiers.remote(action)):
             remote.offer(hit.store, hit.record)
         return hit
@@ -172,6 +210,13 @@ class BuildCache:
         if hit.store.noexec and any(b.suffix == ".so" for b in hit.record.files.values()):
             self.warnings.once("noexec", hit.store.noexec_advice())
         return hit
+
+    def paths(self, hit: Hit, *, held: bool) -> dict[str, Path]:
+        """A usable hit's files. `held` ones outlast an eviction. Raises Damaged."""
+        hit = self.usable(hit)
+        # Nothing of ours evicts from a layer or from the temporary store.
+        path = self._holder.hold if held and hit.store is self.store else hit.store.path_for_loading
+        return {name: path(blob) for name, blob in hit.record.files.items()}
 
     def lock(self, action: Action) -> AbstractContextManager[None]:
         """The lock that a claim holds. It does nothing where the root cannot hold locks."""
@@ -193,26 +238,37 @@ class BuildCache:
 
         return Explainer(self.tiers)
 
-    def report_miss(self, action: Action, miss: Miss, on_miss: str) -> None:
-        """Count and log a miss. Raises if `on_miss` forbids a build, or a tool for it is absent."""
-        label, tool, level = action.label, action.missing_tool, logging.DEBUG
-        if label.kind == "kernel" and action.counted:
-            level = logging.WARNING if on_miss == "warn" else logging.INFO
-            untracked = self.notes.read("untracked", action.request)
-            self.counters.miss(action, "untracked" if untracked else miss.category)
-        if on_miss == "error" or tool or log.isEnabledFor(level):
-            message = f"{label.name} ({label.target}) is not cached: {self.reason(action, miss)}"
-            if on_miss == "error":
-                raise CacheMiss(f"{message}; warm the cache first, or set on_miss to build")
-            if tool:
-                raise ToolchainError(f"{tool}\n{message}") from tool
-            log.log(level, "%s", message)
+    def _missed(self, action: Action, miss: Miss, on_miss: str, seconds: float) -> str:
+        """Returns the reason. Raises if `on_miss` forbids a build, or a tool for it is absent."""
+        label, tool, reason = action.label, action.missing_tool, miss.reason
+        logged = log.isEnabledFor(events.level_of("miss", action.kind, on_miss))
+        reported = action.kind == "kernel" and journal.paths()
+        if on_miss == "error" or tool or logged or reported:  # The full reason takes time.
+            reason = self.reason(action, miss)
+        untracked = action.kind == "kernel" and self.notes.read("untracked", action.request)
+        cause = "untracked" if untracked else miss.category
+        self._emit("miss", action, cause=cause, reason=reason, seconds=seconds)
+        message = f"{label.name} ({label.target}) is not cached: {reason}"
+        if on_miss == "error":
+            raise CacheMiss(f"{message}; warm the cache first, or set on_miss to build")
+        if tool:
+            raise ToolchainError(f"{tool}\n{message}") from tool
+        return reason
+
+    def emit(self, event: Event) -> None:
+        for read in self.readers:
+            read(event)
+
+    def _emit(self, what: str, action: Action, hit: Hit | None = None, **fields: Any) -> None:
+        label, entry = action.label, (hit.record.request, hit.record.key) if hit else None
+        fields |= {"target": label.target, "kind": action.kind, "entry": entry}
+        self.emit(Event(what, label.backend, label.name, **fields))
 
     def flush(self) -> None:
         """Tell the store of recent uses, so that it does not evict what is in steady use."""
         for path, when_ns in self._recent_uses():
             self.store.touch(path, when_ns)
-        self.counters.flush()
+        self._counters.flush()
 
     @contextmanager
     def whole_root(self) -> Iterator[Store]:
@@ -224,20 +280,6 @@ class BuildCache:
         except OSError as error:
             raise StoreError(f"cannot work on {store.root}: {error}") from error
 
-    def add_to_tag(self, hit: Hit) -> None:
-        """Under a tag, note that the program used this entry, even if it could not be stored."""
-        tag = self.settings.tag
-        if tag is None or hit.record.kind == "step" or self.tiers.distrust(self.store):
-            return
-        try:
-            if self._tagged is None:
-                self._tagged = tags.members(self.store, tag)
-            if (member := Member.of(hit.record)) not in self._tagged:
-                self._tagged.add(member)
-                tags.add(self.store, tag, [member])
-        except OSError as error:
-            self.warnings.once(self.store.root, f"tag {tag}: {self.store.unwritable(error)}")
-
     def _build_folder(self, cleanup: ExitStack) -> Path:
         from kernelcache.base.scratch import Scratch, sweep_abandoned
 
@@ -246,7 +288,8 @@ class BuildCache:
             sweep_abandoned()
         return cleanup.enter_context(Scratch()).path
 
-    def _put_aside(self, action: Action, outputs: Outputs, seconds: float, why: str) -> Hit:
+    def put_aside(self, action: Action, outputs: Outputs, seconds: float, why: str) -> Hit:
+        """Keep a build's files outside the root, until exit."""
         # A step's files are needed only while its build folder lasts, and can be huge.
         beside = outputs.library.path.with_name("kc.unstored")
         store = Store(beside) if action.label.kind == "step" else self.tiers.temporary
@@ -255,5 +298,14 @@ class BuildCache:
         except OSError as error:
             raise StoreError(f"cannot keep {action.label.name}: {error}; set TMPDIR") from error
         hit.problem = why
-        self.add_to_tag(hit)
         return hit
+
+
+def _search(
+    find: Callable[[Action], Hit | Miss], action: Action, want: Callable[[Hit], bool]
+) -> Hit | Miss:
+    if action.untracked:
+        return Miss("untracked", f"it cannot be stored: {action.untracked}")
+    while isinstance(found := find(action), Hit) and not want(found):
+        action.passed_over.add(found.record.key)
+    return found

@@ -1,11 +1,9 @@
 """Counts of hits and misses: of one cache object, and of all processes that share a root."""
 
 from collections import Counter
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
-from kernelcache.cache import journal
-from kernelcache.cache.action import Action
+from kernelcache.cache.events import Event
 from kernelcache.store.notes import LocalNotes
 
 
@@ -18,9 +16,10 @@ class Stats:
 
 
 class Counters:
-    """Counts kernels in `stats`, in the root, and in the journal of a `run` that keeps one.
+    """Counts kernels in `stats` and in the root.
 
-    Memory hits are written to the root with the next event.
+    A memory hit is too quick for an event. The manager adds it to `stats`, and it is written to the
+    root with the next event.
     """
 
     def __init__(self, notes: LocalNotes) -> None:
@@ -29,37 +28,19 @@ class Counters:
         self._memory_hits_written = 0
         self._uses_disk = False
 
-    def hit(self, action: Action, origin: str, build_seconds: float) -> None:
-        if not action.counted or action.label.kind != "kernel":
+    def read(self, event: Event) -> None:
+        if event.kind != "kernel":
             return
-        if origin == "remote":
-            self.stats.remote_hits += 1
-        else:
-            self.stats.disk_hits += 1
-        self._write({f"{origin}_hits": 1, "saved_ms": round(build_seconds * 1000)})
-        _note("hit", action, build_seconds)
-
-    def miss(self, action: Action, category: str) -> None:
-        self._write({f"miss.{category}": 1})
-        _note("miss", action, 0)
-
-    def building(self, action: Action) -> AbstractContextManager[None]:
-        """Marks the compilers that this thread starts as the action's own, until `build`."""
-        return journal.building(action.request) if action.counted else nullcontext()
-
-    def build(self, action: Action, seconds: float) -> None:
-        journal.built(action.request)
-        if action.counted and action.label.kind == "kernel":
+        if event.what == "hit":
+            self.stats.remote_hits += event.cause == "remote"
+            self.stats.disk_hits += event.cause == "disk"
+            self._write({f"{event.cause}_hits": 1, "saved_ms": round(event.saved * 1000)})
+        elif event.what == "miss":
+            self._write({f"miss.{event.cause}": 1})
+        elif event.what == "build":
             self.stats.builds += 1
-            self._write({"builds": 1, "built_ms": round(seconds * 1000)})
-            _note("build", action, seconds)
-        elif action.counted and action.label.kind == "support":
-            _note("support_build", action, seconds)
-
-    def build_in_memory(self, action: Action) -> None:
-        """For a backend that stores nothing, and so leaves the root alone."""
-        self.stats.builds += 1
-        _note("build", action, 0)
+            if event.cause != "memory":  # A backend that stores nothing leaves the root alone.
+                self._write({"builds": 1, "built_ms": round(event.seconds * 1000)})
 
     def flush(self) -> None:
         if self._uses_disk and self.stats.memory_hits > self._memory_hits_written:
@@ -71,10 +52,6 @@ class Counters:
             self._memory_hits_written += unwritten
             events["memory_hits"] = unwritten
         self._notes.count(events)
-
-
-def _note(event: str, action: Action, seconds: float) -> None:
-    journal.note(event, framework=action.label.backend, name=action.label.name, seconds=seconds)
 
 
 def summarize(totals: Counter[str]) -> dict[str, object]:

@@ -6,7 +6,7 @@ from itertools import islice
 
 from kernelcache.base.stamps import stamp
 from kernelcache.cache.action import Action
-from kernelcache.cache.hit import NEW, Miss
+from kernelcache.cache.hit import ABOUT, NEW, Miss
 from kernelcache.cache.matcher import describe_change
 from kernelcache.cache.tiers import Tiers
 from kernelcache.store.records import Record
@@ -65,23 +65,38 @@ class Explainer:
 
 def _difference(action: Action, related: Iterable[Record]) -> str | None:
     """What differs from the most similar of the records, if there is any."""
-    nearest = min(
-        (record for record in related if record.request != action.request),
-        key=lambda record: (len(_differing(record.parts, action.parts)), -record.created),
-        default=None,
-    )
-    if nearest is None:
-        return None
+    asked = {**action.about, **action.parts}
     changes = [
-        describe_change(name, nearest.parts.get(name, ""), action.parts.get(name, ""))
-        for name in _differing(nearest.parts, action.parts)
+        (record, _differing(_described(record), asked))
+        for record in related
+        if record.request != action.request or record.key in action.passed_over
     ]
-    return f"{'; '.join(changes)} (against {nearest.name} {nearest.key[:12]})"
+    if not changes:
+        return None
+    nearest, names = min(changes, key=lambda pair: (len(pair[1]), -pair[0].created))
+    stored = _described(nearest)
+    if ABOUT not in nearest.metadata:  # It says nothing, so nothing is known to differ.
+        names = [name for name in names if name not in action.about]
+    # A framework's own key changes with whatever went into it.
+    names = [name for name in names if name != "key"] or names
+    if not names:
+        return f"it is stored only in variants that {nearest.backend} turns down"
+    if "key" in stored and stored["key"] == asked.get("key") and not stored.keys() & names:
+        said = f"it was stored without {', '.join(names)} in its key"
+    else:
+        said = "; ".join(describe_change(n, stored.get(n, ""), asked.get(n, "")) for n in names)
+    return f"{said} (against {nearest.name} {nearest.key[:12]})"
+
+
+def _described(record: Record) -> dict[str, str]:
+    about = record.metadata.get(ABOUT)
+    told = {name: str(text) for name, text in about.items()} if isinstance(about, dict) else {}
+    return {**told, **record.parts}
 
 
 def _traits(kind: str, name: str, parts: Mapping[str, str]) -> list[tuple[str, ...]]:
     by_source = [(kind, "source", parts["source"])] if "source" in parts else []
-    return [(kind, "name", name), *by_source]
+    return [(kind, "name", name.partition("(")[0]), *by_source]  # Arguments may follow a name.
 
 
 def _differing(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:

@@ -18,6 +18,9 @@ from kernelcache.store.records import EXTRA, LIBRARY, Record, key_of
 # Enough of a compiler's warnings to be useful in `inspect`.
 _KEPT_LOG_CHARACTERS = 64 * 1024
 
+ABOUT = "about"
+"""The field of a record's metadata that holds its action's `about`."""
+
 
 class Miss(NamedTuple):
     category: str
@@ -93,7 +96,7 @@ def store_outputs(
         inputs=inputs,
         files={name: store.put_chunks(files.chunks_of(p), p.suffix) for name, p in paths.items()},
         details=store.put_bytes(json.dumps(details).encode(), ".json"),
-        metadata=library.metadata,
+        metadata={**library.metadata, **({ABOUT: dict(action.about)} if action.about else {})},
         seconds=round(seconds, 3),
         created=round(time.time(), 3),
         **asdict(action.label),

@@ -7,6 +7,7 @@ from kernelcache.base.stamps import Stamps, Watch
 from kernelcache.base.text import split_words
 from kernelcache.cache.action import Action, Inputs
 from kernelcache.cache.hit import NEW, Hit, Miss
+from kernelcache.migrations.weak_keys import weakness
 from kernelcache.store.disk import RecordFile, Store
 from kernelcache.store.files import Damaged
 from kernelcache.store.inputs import InputSet
@@ -14,7 +15,7 @@ from kernelcache.store.records import LIBRARY, Blob, Record
 
 _HASH = r"[0-9a-f]{16,}"
 # From the variant that came closest to fitting to the one that was furthest off.
-_CLOSENESS = ("damaged", "input", "toolchain", "machine", "new")
+_CLOSENESS = ("damaged", "input", "toolchain", "machine", "outdated", "new")
 
 
 def closest(misses: list[Miss]) -> Miss:
@@ -44,6 +45,8 @@ class Matcher:
     def _examine(self, store: Store, file: RecordFile, action: Action) -> Hit | Miss:
         if (record := file.record) is None:
             return Miss("damaged", f"damaged: {file.problem}")
+        if record.key in action.passed_over:
+            return NEW
         if miss := mismatch(record, action):
             return miss
         if why := action.refused.get(record.files[LIBRARY].name):
@@ -89,6 +92,8 @@ class Matcher:
 
 def mismatch(record: Record, action: Action) -> Miss | None:
     """The miss, if the record alone shows that it is for another machine or from other tools."""
+    if why := weakness(record):
+        return Miss("outdated", why)
     if record.abi != action.abi:
         for name in sorted({*record.abi, *action.abi}):
             built, here = record.abi.get(name, ""), action.abi.get(name, "")

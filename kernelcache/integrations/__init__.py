@@ -1,7 +1,28 @@
-"""Other frameworks' caches, kept in our store."""
+"""Other frameworks' caches, kept in our store. These names are all that an integration needs."""
 
-from kernelcache.integrations.compilers import identify_compiler
-from kernelcache.integrations.groups import FileGroup
+from kernelcache.adapters.machine import this_machine
+from kernelcache.integrations.compilers import Tools, find_tools, identify_compiler
+from kernelcache.integrations.fingerprints import Unkeyable, fingerprint, is_installed
+from kernelcache.integrations.groups import Cache, FileGroup, compiled_outside
+from kernelcache.integrations.headers import Headers, flags_in
+from kernelcache.integrations.named_files import Files
 from kernelcache.integrations.registry import install
+from kernelcache.integrations.working_folders import working_folder
 
-__all__ = ["FileGroup", "identify_compiler", "install"]
+__all__ = [
+    "Cache",
+    "FileGroup",
+    "Files",
+    "Headers",
+    "Tools",
+    "Unkeyable",
+    "compiled_outside",
+    "find_tools",
+    "fingerprint",
+    "flags_in",
+    "identify_compiler",
+    "install",
+    "is_installed",
+    "this_machine",
+    "working_folder",
+]

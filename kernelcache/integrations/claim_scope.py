@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 
-from kernelcache.integrations.groups import FileGroup, Files
+from kernelcache.integrations.groups import FileGroup
+from kernelcache.integrations.named_files import Files
 
 current: ContextVar[ExitStack | None] = ContextVar("kernelcache_compile", default=None)
 """What is released when the innermost wrapped compile ends."""

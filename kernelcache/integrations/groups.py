@@ -1,192 +1,231 @@
 """`FileGroup`: files that a framework built, stored under the framework's own key."""
 
 import os
-import shutil
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
+from typing import Any, TypeAlias
 
-from kernelcache.adapters.platforms import architecture_abi
+from kernelcache.adapters.machine import needs_of_files
 from kernelcache.adapters.toolchain.input_recorder import InputRecorder
-from kernelcache.base import host
 from kernelcache.base.scratch import Scratch
 from kernelcache.cache.action import Action, Inputs, Label, Outputs
+from kernelcache.cache.build_cache import Claim
+from kernelcache.cache.events import Event
 from kernelcache.cache.hit import Hit
 from kernelcache.default import default_cache
 from kernelcache.errors import SpecError, StoreError, ToolchainError
-from kernelcache.integrations.named_files import as_library, copy_out, stored_names
+from kernelcache.integrations.headers import Headers, Trace
+from kernelcache.integrations.named_files import Content, Files, as_library, named
 from kernelcache.manager import KernelCache
 from kernelcache.store.files import Damaged
+from kernelcache.store.records import LIBRARY
 
-Files = dict[str, Path]
-Content = bytes | os.PathLike[str]
-PathName = str | os.PathLike[str]
+Cache: TypeAlias = KernelCache | None
+"""None stands for the default cache."""
+PathName: TypeAlias = str | os.PathLike[str]
+Accept: TypeAlias = Callable[[Files], object] | None
 
-# The file that `ls` shows as a group's library, where it has one of these.
-_BINARIES = (".so", ".dylib", ".cubin", ".hsaco", ".metallib")
+_NONE: Mapping[str, Any] = MappingProxyType({})
+_VARIANT = "contents"
+"""The name in an entry's ABI that tells a key's variants apart."""
 
 
 class FileGroup:
     """One entry of the store. Its files are stored, checked and evicted together.
 
-    `framework` and `key` find it, and `name` labels it. It fits where `toolchain` is equal, or is
-    None for want of a compiler, and where the GPU architectures in `target`, if any, are equal.
-    Set `native` if the files suit only this CPU model, and `pickles` if reading them runs code that
-    they hold. `roots` names folders that may move, for the `inputs` of `put`.
-
-    Paths that come back are the store's own: read-only, and named by content with the original
-    suffix. Read them at once, since an eviction can take them.
+    `framework` and `key` find it, and the other arguments say where it fits.
+    docs/reference/file-groups.md describes each of them.
     """
 
     def __init__(
         self,
         framework: str,
-        key: str,
+        key: str | Mapping[str, str | None],
         *,
         name: str | None = None,
         target: str = "cpu",
-        toolchain: Mapping[str, str] | None = MappingProxyType({}),
+        toolchain: Mapping[str, str] | None = _NONE,
         native: bool = False,
+        device: bool | str = False,
+        machine: Mapping[str, str | None] = _NONE,
+        roots: Mapping[str, PathName] = _NONE,
+        headers: Headers | None = None,
         pickles: bool = False,
-        roots: Mapping[str, PathName] = MappingProxyType({}),
-        cache: KernelCache | None = None,
+        kind: str = "kernel",
+        about: Mapping[str, object] = _NONE,
+        cache: Cache = None,
     ) -> None:
-        texts = [framework, key, target, name or "", *(toolchain or {}).values(), *roots]
-        if not (framework and key and all(isinstance(text, str) for text in texts)):
+        given = key if isinstance(key, Mapping) else {"key": key} if key else {}
+        parts = {part: text for part, text in given.items() if text is not None}
+        texts = [framework, *parts, *parts.values(), target, name or "", *roots]
+        texts += [*(toolchain or {}).values(), *filter(None, machine.values())]
+        if not (framework and parts and all(isinstance(text, str) for text in texts)):
             raise SpecError(
                 "a FileGroup needs a framework and a key; they, the name, the target and the "
-                f"toolchain's values must be text, not {texts!r}"
+                f"values of the toolchain and the machine must be text, not {texts!r}"
             )
-        self.name = name or key[:12]
+        if kind not in ("kernel", "support", "note"):
+            raise SpecError(f"a FileGroup's kind is kernel, support or note, not {kind!r}")
+        own = {"framework": framework} | ({"roots": " ".join(sorted(roots))} if roots else {})
+        own |= {"folders": headers.aliases} if headers else {}
+        if taken := parts.keys() & own:
+            raise SpecError(f"a part of a FileGroup's key cannot be named {taken.pop()!r}")
+        self.name = name or next(iter(parts.values()))[:12]
         self.target = target
-        self._pickles = pickles
+        self.headers = headers
+        self._pickles, self._facts = pickles, set(machine)
         self._builds = (cache or default_cache()).builds
-        self._missed_at: float | None = None
+        self._missed: Claim | None = None
         self._recorder: InputRecorder | None = None
         self._open_claims = 0
-        abi = host.platform_abi() | ({"cpu": host.cpu_identity()} if native else {})
-        archs = architecture_abi(target)[0]
+        native |= bool(headers and "=native" in repr([headers.compile, toolchain]))
+        needs = needs_of_files(
+            target, native=native, device=device, more={**machine, _VARIANT: None}
+        )
+        needs.roots = {f"group {root}": os.path.abspath(path) for root, path in roots.items()}
+        needs.roots |= headers.roots | headers.system if headers else {}
+        needs.toolchain = dict(toolchain or {})
+        needs.missing_tool = ToolchainError("no compiler") if toolchain is None else None
         self._action = Action(
-            label=Label(self.name, target, framework),
-            parts={"framework": framework, "key": key}
-            | ({"roots": " ".join(sorted(roots))} if roots else {}),
-            roots={f"group {root}": os.path.abspath(folder) for root, folder in roots.items()},
-            toolchain=dict(toolchain or {}),
-            missing_tool=ToolchainError("no compiler") if toolchain is None else None,
-            abi=abi | archs,
-            compatible={
-                "libc": host.no_newer_than(abi["libc"]),
-                "arch": lambda built: not (built and archs),  # Either side may name none.
-            },
+            **vars(needs),
+            label=Label(self.name, target, framework, "support" if kind == "note" else kind),
+            parts=parts | own,
+            about={topic: str(value) for topic, value in about.items()},
+            untracked=headers.untracked if headers else None,
+            counted=kind != "note",
         )
 
-    def get(self) -> Files | None:
-        """The files by name, all of them whole; or None. A miss is subject to `on_miss`."""
-        with self.claim() as files:
+    def refuse(self, why: str) -> None:
+        """Say that the key cannot cover this build. It then misses, and `put` stores nothing."""
+        self._action.untracked = why
+
+    def get(self, accept: Accept = None) -> Files | None:
+        """The files by name, all of them whole; or None. A miss is subject to `on_miss`.
+
+        With `accept`, the files are those of the first variant for which it returns true.
+        """
+        with self._claim(accept, held=accept is not None) as files:
             return files
 
     @contextmanager
-    def claim(self) -> Iterator[Files | None]:
-        """Like `get`; but after a miss, others who claim this group wait for the block to end."""
-        with self._claim() as hit:
-            yield None if hit is None else self._files(hit)
+    def claim(self, accept: Accept = None) -> Iterator[Files | None]:
+        """Like `get`, but the files outlast an eviction. After a miss, others wait for the end."""
+        with self._claim(accept, held=True) as files:
+            yield files
+
+    def peek(self, accept: Accept = None) -> Files | None:
+        """Like `get`, but a miss is neither reported nor forbidden: no compile need follow it."""
+        action, want, offered = self._offering(accept, held=True)
+        return offered[-1] if self._builds.peek(action, want) else None
+
+    @property
+    def reason(self) -> str | None:
+        """Why the last `get` or `claim` missed, until the next `put`."""
+        missed = self._missed
+        return self._builds.reason(missed.action, missed.miss) if missed else None
 
     def copy_to(self, folder: PathName) -> bool:
         """Write the files below `folder`, with their names and executable bits. False on a miss."""
-        with self._claim() as hit, suppress(Damaged):
-            if hit is None:
-                return False
-            for name, stored_as in stored_names(hit).items():
-                try:
-                    copy_out(hit, name, stored_as, Path(folder))
-                except OSError as error:
-                    raise StoreError(f"cannot write {name} to {folder}: {error}") from error
-            return True
-        return False
+        with self.claim() as files:
+            if files is not None:
+                files.copy_to(folder)
+            return files is not None
 
-    def put(self, files: Mapping[str, Content], inputs: Iterable[PathName] = ()) -> Files:
-        """Store bytes or files by name, in place of any earlier ones, and return their paths.
+    def put(
+        self,
+        files: Mapping[str, Content],
+        inputs: Iterable[PathName] | Trace = (),
+        *,
+        variant: str = "",
+        machine: Mapping[str, str] | None = None,
+    ) -> Files:
+        """Store bytes or files by name, in place of the variant's earlier ones, and return them.
 
-        A change to a file in `inputs` makes a miss. If the store cannot take the files, it warns
-        once and returns copies that last until exit.
+        A change to a file in `inputs` makes a miss. `machine` holds the facts that these files
+        assume, if not all of the group's. If the store cannot take the files, this warns once and
+        returns copies that last until exit. If there is no room for those, it raises StoreError.
         """
-        seconds = 0.0 if self._missed_at is None else time.monotonic() - self._missed_at
-        self._missed_at = None
-        label = replace(self._action.label, name=self.name, target=self.target)
-        with Scratch() as scratch:
-            paths = _copies(files, scratch.path)
-            main = min(paths, key=lambda name: (not name.endswith(_BINARIES), name))
-            outputs = Outputs(as_library(paths, main, pickles=self._pickles), self._inputs(inputs))
-            return self._files(
-                self._builds.put(replace(self._action, label=label), outputs, seconds)
-            )
+        builds, action, missed = self._builds, self._action, self._missed
+        self._missed = None
+        seconds, reason = (time.monotonic() - missed.started, missed.reason) if missed else (0, "")
+        abi = {n: v for n, v in action.abi.items() if machine is None or n not in self._facts}
+        abi |= {**(machine or {}), **({_VARIANT: variant} if variant else {})}
+        label = replace(action.label, name=self.name, target=self.target)
+        action = replace(action, label=label, abi=abi)
+        if action.untracked and not files:
+            builds.built(action, seconds, reason=reason)
+            return Files()
+        try:
+            with Scratch() as scratch:
+                library = as_library(files, scratch.path, pickles=self._pickles)
+                outputs = Outputs(library, self._inputs(inputs))
+                hit = builds.put(action, outputs, seconds, reason)
+                with suppress(Damaged):
+                    return named(hit, builds.paths(hit, held=self._open_claims > 0))
+                hit = builds.put_aside(action, outputs, seconds, "it was removed at once")
+                return named(hit, builds.paths(hit, held=False))
+        except StoreError as error:
+            builds.warnings.once(label.backend, f"{self.name} was built but not stored: {error}")
+            raise
+
+    def _offering(
+        self, accept: Accept, *, held: bool
+    ) -> tuple[Action, Callable[[Hit], bool], list[Files]]:
+        """A look-up's action, the test of each hit, and the files that the test has seen."""
+        action, offered = replace(self._action, refused={}, passed_over=set()), []
+
+        def want(hit: Hit) -> bool:
+            try:
+                offered.append(named(hit, self._builds.paths(hit, held=held)))
+            except Damaged as error:  # Such as by an eviction just now.
+                action.refused[hit.record.files[LIBRARY].name] = str(error)
+                return False
+            return accept is None or bool(accept(offered[-1]))
+
+        return action, want, offered
 
     @contextmanager
-    def _claim(self) -> Iterator[Hit | None]:
+    def _claim(self, accept: Accept, *, held: bool) -> Iterator[Files | None]:
+        builds, (action, want, offered) = self._builds, self._offering(accept, held=held)
+        on_miss = builds.settings.on_miss if action.kind == "kernel" else "build"
         with ExitStack() as stack:
-            found = None
+            found: Hit | Claim | None = None
             with suppress(ToolchainError):  # The framework knows whether it needs that compiler.
-                on_miss = self._builds.settings.on_miss
-                found = stack.enter_context(self._builds.claim(self._action, on_miss))
+                found = stack.enter_context(builds.claim(action, on_miss, want))
             if not self._open_claims:
                 self._recorder = None
-            if not isinstance(found, Hit):
-                self._missed_at, found = time.monotonic(), None
-                if self._recorder is None:  # Until `put`, an edit to an input spoils the build.
-                    self._recorder = InputRecorder(self._builds.stamps, self._action.roots, {})
+            if isinstance(found, Hit):
+                self._missed = None
+                stack.close()
+            else:  # Until `put`, an edit to an input spoils the build.
+                self._missed = found or Claim(builds, action)
+                self._recorder = self._recorder or self._new_recorder()
             self._open_claims += 1
             try:
-                yield found
+                yield offered[-1] if isinstance(found, Hit) else None
             finally:
                 self._open_claims -= 1
 
-    def _inputs(self, paths: Iterable[PathName]) -> Inputs:
-        roots = self._action.roots
-        recorder = self._recorder or InputRecorder(self._builds.stamps, roots, {})
-        self._recorder = None
-        for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
+    def _new_recorder(self) -> InputRecorder:
+        system = self.headers.system if self.headers else {}
+        own = {name: path for name, path in self._action.roots.items() if name not in system}
+        return InputRecorder(self._builds.stamps, own, system)
+
+    def _inputs(self, given: Iterable[PathName] | Trace) -> Inputs:
+        recorder, self._recorder = self._recorder or self._new_recorder(), None
+        if callable(given):
+            return given(recorder, self._builds.stamps)
+        for path in [given] if isinstance(given, str | os.PathLike) else given:
             if not os.path.isfile(path):
                 raise SpecError(f"the input {os.fspath(path)} is not a file")
             recorder.reported(str(Path(path).absolute()), ())
         return recorder.finish()
 
-    def _files(self, hit: Hit) -> Files:
-        hit = self._builds.usable(hit)
-        return {name: hit.path(stored_as) for name, stored_as in stored_names(hit).items()}
 
-
-def _checked_name(name: object) -> str:
-    if not (isinstance(name, str) and name.isprintable()) or {"", ".", ".."} & {*name.split("/")}:
-        raise SpecError(
-            f"a file in a FileGroup needs a plain file name, or one below a folder, not {name!r}"
-        )
-    return name
-
-
-def _copies(files: Mapping[str, Content], folder: Path) -> Files:
-    if not files:
-        raise SpecError("a FileGroup needs at least one file")
-    paths = {}
-    for index, (name, content) in enumerate(files.items()):
-        if clash := files.keys() & set(map(str, Path(_checked_name(name)).parents)):
-            raise SpecError(f"{clash.pop()} cannot be both a file and the folder of {name}")
-        if not isinstance(content, bytes | bytearray | os.PathLike):
-            raise SpecError(
-                f"{name} must be given as bytes or a Path, not {type(content).__name__}"
-            )
-        if isinstance(content, os.PathLike) and not os.path.isfile(content):
-            raise SpecError(f"{name} was given as {os.fspath(content)}, which is not a file")
-        path = paths[name] = folder / f"{index}{Path(name).suffix}"
-        try:
-            if isinstance(content, os.PathLike):
-                shutil.copy(content, path)
-            else:
-                path.write_bytes(content)
-        except OSError as error:
-            raise StoreError(
-                f"cannot copy {name}: {error}; set TMPDIR to one with space"
-            ) from error
-    return paths
+def compiled_outside(framework: str, what: str, advice: str, cache: Cache = None) -> None:
+    """Report a compile that no `FileGroup` covers. It shows in reports, and fails `--strict`."""
+    (cache or default_cache()).builds.emit(Event("outside", framework, what, reason=advice))

@@ -5,6 +5,7 @@ replace each other, so they add up in a layer, a bundle or a remote.
 """
 
 import os
+import stat
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -13,12 +14,12 @@ from pathlib import Path
 from kernelcache.base import host
 from kernelcache.base.hashes import digest
 from kernelcache.base.stamps import hash_file
-from kernelcache.cache.action import Action, Label, Needs, Outputs
+from kernelcache.cache.action import Action, Label, Library, Needs, Outputs
 from kernelcache.cache.build_cache import BuildCache
 from kernelcache.cache.hit import Hit
 from kernelcache.errors import StoreError, ToolchainError
-from kernelcache.integrations.named_files import as_library, below, copy_out, stored_names
 from kernelcache.store.files import Damaged
+from kernelcache.store.records import EXTRA, LIBRARY
 
 CONTENTS = "contents"
 
@@ -132,3 +133,36 @@ def own_folder(builds: BuildCache, prefix: str, identity: Mapping[str, str]) -> 
     except OSError as error:
         raise StoreError(f"cannot make {folder}: {error.strerror}") from error
     return folder
+
+
+def as_library(files: Mapping[str, Path], main: str, *, pickles: bool) -> Library:
+    executable = [name for name, path in files.items() if path.stat().st_mode & stat.S_IXUSR]
+    metadata = {"library": main, "executable": executable, "pickles": pickles}
+    return Library(
+        files[main],
+        extras={name: path for name, path in files.items() if name != main},
+        metadata={field: value for field, value in metadata.items() if value},
+    )
+
+
+def stored_names(hit: Hit) -> dict[str, str]:
+    """Each file's real name, and its name in the record."""
+    main = hit.record.metadata.get("library", LIBRARY)
+    return {
+        main if name == LIBRARY else name.removeprefix(EXTRA): name for name in hit.record.files
+    }
+
+
+def copy_out(hit: Hit, name: str, stored_as: str, folder: Path) -> None:
+    """Write one file below `folder`. Raises Damaged or OSError."""
+    place = hit.copy(stored_as, below(folder, name))
+    if name in hit.record.metadata.get("executable", ()):
+        mode = place.stat().st_mode
+        place.chmod(mode | (mode & 0o444) >> 2)  # Whoever may read it may run it.
+
+
+def below(folder: Path, name: str) -> Path:
+    """The place of a file whose name came with an entry. Raises Damaged."""
+    if not isinstance(name, str) or "\0" in name or {"", ".", ".."} & {*name.split("/")}:
+        raise Damaged(f"it holds {name!r}, which leads out of the folder")
+    return folder / name

@@ -1,14 +1,18 @@
-"""Checking and replacing the private names of another package."""
+"""Checking, wrapping and replacing the private names of another package."""
 
 import functools
 import inspect
 import sys
+from contextlib import ExitStack
+from contextvars import ContextVar
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 from kernelcache.base.versions import parse_version
 from kernelcache.compat.shared import ORIGINAL, note_uncached
-from kernelcache.manager import KernelCache
+from kernelcache.integrations.groups import Cache, FileGroup
+from kernelcache.integrations.named_files import Files
 
 
 class Unsupported(Exception):
@@ -60,6 +64,58 @@ def arguments(function: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
 _signature = functools.lru_cache(maxsize=64)(inspect.signature)
 
 
+@dataclass
+class Call:
+    """A call of one of a framework's functions, which has not returned yet."""
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    held: ExitStack
+    """What is released when it ends."""
+    group: FileGroup | None = None
+    """The group that it last claimed."""
+    files: Files | None = None
+    """That group's files, if it hit."""
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return arguments(self.function, *self.args, **self.kwargs)
+
+
+class Scope:
+    """The compile that this thread is in.
+
+    A framework asks its cache and later fills it, in separate calls, and reports no failure. So the
+    function that does both is wrapped, and a claim is held until that function ends.
+    """
+
+    def __init__(self) -> None:
+        self._current: ContextVar[Call | None] = ContextVar("kernelcache_call", default=None)
+
+    @property
+    def current(self) -> Call | None:
+        return self._current.get()
+
+    def wrap(self, function: Any) -> Any:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with ExitStack() as held:
+                token = self._current.set(Call(function, args, kwargs, held))
+                held.callback(self._current.reset, token)
+                return function(*args, **kwargs)
+
+        return call
+
+    def claim(self, group: FileGroup) -> Files | None:
+        """Outside a wrapped function, nothing would release a lock, so none is kept."""
+        if (call := self.current) is None:
+            with group.claim() as files:
+                return files
+        call.group, call.files = group, call.held.enter_context(group.claim())
+        return call.files
+
+
 def replace_function(package: str, old: Any, new: Any) -> None:
     """Rebind a function in every module of `package` that has it under its own name."""
     setattr(new, ORIGINAL, old)
@@ -70,7 +126,7 @@ def replace_function(package: str, old: Any, new: Any) -> None:
             setattr(module, attribute, new)
 
 
-def install_drop_ins(theirs: ModuleType, ours: ModuleType, cache: KernelCache | None) -> None:
+def install_drop_ins(theirs: ModuleType, ours: ModuleType, cache: Cache) -> None:
     """Replace each function of `theirs` that `ours` exports, if all still take our parameters."""
     drop_ins = [getattr(ours, name) for name in ours.__all__]
     later = getattr(ours, "LATER_PARAMETERS", ())
@@ -86,7 +142,7 @@ def install_drop_ins(theirs: ModuleType, ours: ModuleType, cache: KernelCache | 
         replace_function(theirs.__name__, old, _with_signature_of(old, new, cache))
 
 
-def _with_signature_of(old: Any, new: Any, cache: KernelCache | None) -> Any:
+def _with_signature_of(old: Any, new: Any, cache: Cache) -> Any:
     """A later release may add parameters. A call that uses one goes to the original."""
     known, declared = _signature(new).parameters, _signature(old).parameters
 

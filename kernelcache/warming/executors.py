@@ -62,8 +62,7 @@ class Delegate:
         )
         found = cache.builds.tiers.find_locally(plan)
         if isinstance(found, Hit):
-            cache.builds.counters.build(plan, found.record.seconds)
-            cache.builds.add_to_tag(found)
+            cache.builds.built(plan, found.record.seconds, found)
             return replace(found, origin="built")
         if found.category == "input" or plan.request not in (a.record.request for a in arrivals):
             raise Immovable(f"the worker saw other files: {cache.builds.reason(plan, found)}")

@@ -254,3 +254,84 @@ def test_architectures_of_another_vendor_are_variants_too():
     FileGroup("toy", "k1", target="hip:gfx90a").put({"k.hsaco": b"gfx90a"})
     assert FileGroup("toy", "k1", target="hip:gfx942").get() is None
     assert FileGroup("toy", "k1", target="hip:gfx90a").get()
+
+
+def test_a_miss_names_the_part_of_the_key_or_the_description_that_differs():
+    def group(key, threads, shape, **more):
+        parts = {"key": key, "threads": threads, **more}
+        return FileGroup("toy", parts, name=f"add({shape})", about={"shape": shape})
+
+    group("a" * 20, "2", "4x4").put(FILES)
+    assert group("a" * 20, "2", "4x4", absent=None).get()
+    for other, said in [
+        (group("a" * 20, "8", "4x4"), "threads: 2 became 8 ("),
+        (group("b" * 20, "2", "4x8"), "shape: 4x4 became 4x8 ("),
+        (group("a" * 20, "2", "4x4", limit="5"), "it was stored without limit in its key ("),
+    ]:
+        assert other.get() is None and other.reason.startswith(said)
+    FileGroup("toy", "k1").put(FILES)
+    assert FileGroup("toy", {"key": "k1"}).get()
+
+
+def test_variants_are_offered_until_one_is_accepted_and_only_that_one_counts():
+    cache, offered = kc.KernelCache(tag="model"), []
+    for name in "abc":
+        FileGroup("toy", "k1").put({"guard": name.encode()}, variant=name)
+
+    def only(wanted):
+        return lambda files: offered.append(text := files["guard"].read_text()) or text == wanted
+
+    group = FileGroup("toy", "k1", cache=cache)
+    assert contents(group.get(only("a"))) == {"guard": b"a"} and offered == ["c", "b", "a"]
+    assert group.peek(only("d")) is None and cli_json("stats")["misses"] == 0
+    assert group.get(only("d")) is None and "turns down" in group.reason
+    assert (cache.stats.disk_hits, cli_json("stats")["misses"]) == (1, 1)
+    assert len(cache.builds.tiers.tagged("model")) == 1
+
+
+def test_an_entry_fits_where_the_facts_that_it_assumed_hold():
+    def group(key, **options):
+        return FileGroup("toy", key, **options)
+
+    group("sum", machine={"threads": "2"}).put(FILES)
+    group("copy", machine={"threads": "2"}).put(FILES, machine={})
+    group("tuned", device="L4").put(FILES)
+    assert group("sum", machine={"threads": "8"}).get() is None
+    assert group("sum", machine={"threads": None}).get().machine["threads"] == "2"
+    assert group("copy", machine={"threads": "8"}).get()
+    assert group("tuned", device="L4").get() and not group("tuned", device="L40S").get()
+
+
+def test_what_is_refused_always_misses_and_says_why(caplog):
+    FileGroup("toy", "k1").put(FILES)
+    (group := FileGroup("toy", "k1")).refuse("it reads the clock")
+    assert group.get() is None and group.reason == "it cannot be stored: it reads the clock"
+    assert contents(group.put({"a": b"new"})) == {"a": b"new"}
+    assert contents(FileGroup("toy", "k1").get()) == FILES and "reads the clock" in caplog.text
+
+
+def test_claimed_files_outlast_a_clear_and_leave_nothing_behind(root):
+    code = """
+        from kernelcache.integrations import FileGroup
+        FileGroup("toy", "k1").put({"a.bin": b"x"})
+        with FileGroup("toy", "k1").claim() as hit, (group := FileGroup("toy", "k2")).claim():
+            built = group.put({"b.bin": b"y"})
+            kc.KernelCache().clear()
+            print(hit["a.bin"].read_text(), built["b.bin"].read_text())
+    """
+    assert finish(start_python(code)).stdout == "x y\n"
+    assert not [*root.rglob("*.bin"), *root.rglob("*.tmp")]
+
+
+def test_only_kernels_are_subject_to_on_miss_and_notes_are_no_builds():
+    events, cache = [], kc.KernelCache(on_miss="error")
+    cache.builds.readers.append(events.append)
+    for kind in ("support", "note"):
+        group = FileGroup("toy", kind, kind=kind, cache=cache)
+        assert group.get() is None
+        group.put(FILES)
+    assert [(event.what, event.kind) for event in events] == [
+        *[("miss", "support"), ("build", "support"), ("miss", "note"), ("build", "note")]
+    ]
+    assert events[1].reason == "not built before" and events[1].seconds > 0
+    assert cache.stats.builds == 0

@@ -8,23 +8,17 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext, suppress
 from hashlib import sha256
 from importlib import import_module
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any
 
-from kernelcache.adapters.toolchain.flags import read_flags
-from kernelcache.adapters.toolchain.input_recorder import Place
-from kernelcache.base.hashes import join, to_bytes
-from kernelcache.base.scratch import Scratch
-from kernelcache.base.stamps import Watch, hash_file
-from kernelcache.cache.action import Label
-from kernelcache.compat.shared import note_uncached
-from kernelcache.errors import SpecError
-from kernelcache.integrations.compilers import Tools, find_tools
+from kernelcache.errors import StoreError
+from kernelcache.integrations import Cache, FileGroup, Files, Headers, Tools, find_tools, flags_in
 from kernelcache.integrations.patches import (
     arguments,
     replace_function,
@@ -32,9 +26,6 @@ from kernelcache.integrations.patches import (
     require_named,
     require_version,
 )
-from kernelcache.integrations.traced import TracedBinary, appended_flags
-from kernelcache.manager import KernelCache
-from kernelcache.store.files import write_atomically
 
 TRIGGER = "flashinfer.jit.core"
 
@@ -55,7 +46,7 @@ _LOCAL = re.compile(
 )
 
 
-def attach(core: ModuleType, cache: KernelCache | None) -> None:
+def attach(core: ModuleType, cache: Cache) -> None:
     version = require(import_module("flashinfer.version"), "__version__")
     require_version("FlashInfer", version, "0.6.18")
     nvcc_spec = require(core, "JitSpecNvcc")
@@ -108,7 +99,7 @@ def attach(core: ModuleType, cache: KernelCache | None) -> None:
 
 
 def _build_together(
-    core: Any, specs: Sequence[Any], verbose: bool, version: str, cache: KernelCache | None
+    core: Any, specs: Sequence[Any], verbose: bool, version: str, cache: Cache
 ) -> None:
     """One run of ninja for all that are missing, so that their sources share the cores."""
     with ExitStack() as held:
@@ -120,7 +111,7 @@ def _build_together(
                 missing.append(module)
         if not missing:
             return
-        folder = held.enter_context(Scratch()).path
+        folder = Path(held.enter_context(TemporaryDirectory()))
         lines = "".join(f"subninja {module.spec.ninja_path}\n" for module in missing)
         (ninja_file := folder / "build.ninja").write_text(lines)
         jobs = os.environ.get("FLASHINFER_JIT_PREBUILD_MAX_JOBS", "")
@@ -133,67 +124,57 @@ def _build_together(
 class _Module:
     """One `JitSpecNvcc` and its entry. The caller holds FlashInfer's lock on it."""
 
-    def __init__(self, core: Any, spec: Any, version: str, cache: KernelCache | None) -> None:
+    def __init__(self, core: Any, spec: Any, version: str, cache: Cache) -> None:
         self.spec = spec
+        self._sources = [source.resolve() for source in spec.sources]
         self._words: list[str] = []
-        self._linked: list[Place] = []
-        self._entry: TracedBinary | None = None
-        try:
-            self._entry = self._describe(core, version, cache)
-        except SpecError as error:
-            note_uncached(cache, f"FlashInfer's {spec.name}", str(error))
+        """The flags in FlashInfer's commands, where there is a compiler."""
+        self._group = self._describe(core, version, cache)
 
     def restore(self, held: ExitStack) -> bool:
         """Whether the library is now in place. If not, `held` keeps the right to build it."""
-        if self._entry is None:
-            return False
-        content, library = held.enter_context(self._entry.claim()), self.spec.jit_library_path
-        if content is not None and library.is_file() and library.read_bytes() == content:
-            return True
+        files, library = held.enter_context(self._group.claim()), self.spec.jit_library_path
         # ninja goes by times and command lines, so it must trust nothing that lies in the folder.
         (self.spec.build_dir / ".ninja_log").unlink(missing_ok=True)
-        if content is not None:
-            write_atomically(library, [content])
-        return content is not None
+        if files:
+            Files({library.name: next(iter(files.values()))}).copy_to(library.parent)
+        return files is not None
 
     def store(self, reports: dict[Path, list[str]]) -> None:
-        spec = self.spec
-        if self._entry is not None:
-            self._entry.put(
-                spec.jit_library_path,
-                self._words,
-                sources=[source.resolve() for source in spec.sources],
-                read=reports.get(spec.build_dir.resolve()),
-                linked=self._linked,
-            )
+        library, read = self.spec.jit_library_path, reports.get(self.spec.build_dir.resolve())
+        inputs = self._headers.read_by(sources=self._sources, flags=self._words, reported=read)
+        with suppress(StoreError):
+            self._group.put({library.name: library}, inputs)
 
-    def _describe(self, core: Any, version: str, cache: KernelCache | None) -> TracedBinary:
+    def _describe(self, core: Any, version: str, cache: Cache) -> FileGroup:
         """The key needs no compiler, though FlashInfer's ninja file does."""
         spec, torch, tvm_ffi = self.spec, import_module("torch"), import_module("tvm_ffi")
-        sources = [source.resolve() for source in spec.sources]
-        link_flags = [*appended_flags("FLASHINFER_EXTRA_LDFLAGS"), *_split(spec.extra_ldflags)]
-        flags = read_flags(_flags(spec, sources), link_flags, Watch(), str(spec.build_dir))
-        self._linked = list(_static_libraries(flags.link, flags.roots))
-        folders = list(dict.fromkeys(source.parent for source in sources))
-        user = {f"source{index}": str(folder) for index, folder in enumerate(folders)}
+        folders = list(dict.fromkeys(source.parent for source in self._sources))
+        roots = {f"source{index}": str(folder) for index, folder in enumerate(folders)}
         for name in _FOLDERS:
             listed = getattr(core.jit_env, name)
             for index, folder in enumerate(listed if isinstance(listed, list) else [listed]):
-                user[f"{name.lower()}{index}"] = str(folder)
-        user["tvm_ffi"] = tvm_ffi.libinfo.find_include_path()
-        user["dlpack"] = tvm_ffi.libinfo.find_dlpack_include_path()
+                roots[f"{name.lower()}{index}"] = str(folder)
+        roots["tvm_ffi"] = tvm_ffi.libinfo.find_include_path()
+        roots["dlpack"] = tvm_ffi.libinfo.find_dlpack_include_path()
+        link_flags = [*flags_in("FLASHINFER_EXTRA_LDFLAGS"), *_split(spec.extra_ldflags)]
+        flags = [word for word in _flags(spec, self._sources) if not _THREADS.fullmatch(word)]
+        self._headers = headers = Headers(
+            flags, link_flags, roots=roots, folder=str(spec.build_dir)
+        )
 
-        toolchain, system = None, {}
-        if found := _find_toolkit(cache):
-            home, tools = found
-            system = {"python": sysconfig.get_path("include"), "cuda_home": f"{home}/include"}
-            system |= tools.headers
+        toolchain, (home, nvcc) = None, _find_toolkit()
+        several = " " in nvcc and not os.path.exists(nvcc)
+        unknown = several or os.path.basename(nvcc or "nvcc") != "nvcc"
+        if nvcc and not unknown and (tools := _identified(nvcc, cache, tuple(os.environ.items()))):
+            python = sysconfig.get_path("include")
+            headers.system = {"python": python, "cuda_home": f"{home}/include"} | tools.headers
             spec.write_ninja()
             recipe = spec.ninja_path.read_text().replace("$\n", "")
             for line in _FLAG_LINE.findall(recipe):
                 self._words += shlex.split(line.replace("$cuda_home", home))
-            self._words += appended_flags("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
-            paths = [*user.values(), *flags.roots.values(), system["python"], sys.executable]
+            self._words += flags_in("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+            paths = [*headers.roots.values(), python, sys.executable]
             toolchain = tools.identity | {"FlashInfer's commands": _without(recipe, paths)}
 
         factory = getattr(spec, "embedded_cubin_factory", None)
@@ -201,73 +182,65 @@ class _Module:
         cubins = sorted(factory(spec.build_dir).items()) if factory else []
         archs = sorted(core.CompilationContext().TARGET_CUDA_ARCHS)
         target = "cuda:" + ",".join(f"sm_{major}{minor}" for major, minor in archs)
-        parts = {
+        key = {
             "name": spec.name,
             "flashinfer": version,
             "tvm-ffi": tvm_ffi.__version__,
             "torch's CUDA": str(torch.version.cuda).partition(".")[0],
             "C++11 ABI": str(torch._C._GLIBCXX_USE_CXX11_ABI),
             "target": target,
-            "sources": join([f"{folders.index(path.parent)}/{path.name}" for path in sources]),
-            "flags": join([word for word in flags.compile if not _THREADS.fullmatch(word)]),
-            "link_flags": join(flags.link),
+            "sources": shlex.join(f"{folders.index(p.parent)}/{p.name}" for p in self._sources),
+            "flags": headers.compile,
+            "link_flags": headers.link,
             "device link": str(getattr(spec, "needs_device_linking", False)),
-            "cubins": join([f"{name} {hash_file(str(path))}" for name, path in cubins]),
+            "cubins": shlex.join(
+                f"{name} {sha256(Path(path).read_bytes()).hexdigest()}" for name, path in cubins
+            ),
         }
-        label = Label(spec.name, target, "flashinfer")
-        return TracedBinary(
-            label, parts, flags, user=user, system=system, toolchain=toolchain, cache=cache
+        group = FileGroup(
+            "flashinfer",
+            key,
+            name=spec.name,
+            target=target,
+            toolchain=toolchain,
+            headers=headers,
+            cache=cache,
         )
+        if unknown:
+            group.refuse(f"FLASHINFER_NVCC is {nvcc}, which is not one program named nvcc")
+        return group
 
 
 def _split(flags: Sequence[str] | None) -> list[str]:
     """As the shell will, when ninja runs the command."""
-    try:
-        return shlex.split(" ".join(flags or ()))
-    except ValueError as error:
-        raise SpecError(f"its flags cannot be split: {error}") from None
+    return shlex.split(" ".join(flags or ()))
 
 
 def _flags(spec: Any, sources: list[Path]) -> list[str]:
     words = [f"-I{Path(folder).resolve()}" for folder in spec.extra_include_dirs or ()]
-    words += ["--for=host", *_split(spec.extra_cflags), *appended_flags("FLASHINFER_EXTRA_CFLAGS")]
+    words += ["--for=host", *_split(spec.extra_cflags), *flags_in("FLASHINFER_EXTRA_CFLAGS")]
     words += ["--for=cuda", *_split(spec.extra_cuda_cflags)]
-    words += appended_flags("FLASHINFER_EXTRA_CUDAFLAGS")
+    words += flags_in("FLASHINFER_EXTRA_CUDAFLAGS")
     for source, own in (getattr(spec, "extra_cuda_cflags_by_source", None) or {}).items():
         index = [i for i, path in enumerate(sources) if path == Path(source).resolve()]
         words += [f"--for={index}", *_split(own)]
     return words
 
 
-def _static_libraries(words: Sequence[str], roots: dict[str, str]) -> Iterator[Place]:
-    """The archives that -l may take from the folders that -L names."""
-    text = " ".join(words)
-    for root in re.findall(r"-L ?kc\.(\w+)", text):
-        for name in re.findall(r"(?<!\S)-l ?(\S+)", text):
-            if not os.path.exists(f"{roots[root]}/lib{name}.so"):
-                yield root, name[1:] if name[0] == ":" else f"lib{name}.a"
-
-
-def _find_toolkit(cache: KernelCache | None) -> tuple[str, Tools] | None:
-    """The toolkit's folder and the compilers that FlashInfer will run, if they are here."""
+def _find_toolkit() -> tuple[str, str]:
+    """The toolkit's folder and the nvcc that FlashInfer will run, or two empty strings."""
     try:
         home = import_module("flashinfer.jit.cpp_ext").get_cuda_path()
     except (RuntimeError, FileNotFoundError):  # The second is for want of the program `which`.
-        return None
-    nvcc = os.environ.get("FLASHINFER_NVCC", f"{home}/bin/nvcc")
-    if os.path.basename(nvcc) != "nvcc" or (" " in nvcc and not os.path.exists(nvcc)):
-        raise SpecError(f"FLASHINFER_NVCC is {nvcc}, which is not one program named nvcc")
-    driven = os.environ.get("CC") or os.environ.get("NVCC_CCBIN") or "g++"
-    linker = os.environ.get("CXX", "c++")
-    tools = _identified(nvcc, driven, linker, cache, tuple(os.environ.items()))
-    return None if tools is None else (home, tools)
+        return "", ""
+    return home, os.environ.get("FLASHINFER_NVCC", f"{home}/bin/nvcc")
 
 
 @functools.lru_cache(maxsize=4)
-def _identified(
-    nvcc: str, driven: str, linker: str, cache: KernelCache | None, environ: object
-) -> Tools | None:
+def _identified(nvcc: str, cache: Cache, environ: object) -> Tools | None:
     """Once for each `environ`: a compiler behind a wrapper would be asked again for each module."""
+    driven = os.environ.get("CC") or os.environ.get("NVCC_CCBIN") or "g++"
+    linker = os.environ.get("CXX", "c++")
     if (tools := find_tools(nvcc, cache, driven)) is None:
         return None
     if len({os.path.realpath(shutil.which(name) or name) for name in (driven, linker)}) > 1:
@@ -283,7 +256,7 @@ def _without(recipe: str, paths: Sequence[str]) -> str:
     recipe = _LOCAL.sub("", recipe)
     for path in sorted({*paths, *map(os.path.realpath, paths)}, key=len, reverse=True):
         recipe = recipe.replace(path, "")
-    return sha256(to_bytes(" ".join(recipe.split()))).hexdigest()[:16]
+    return sha256(os.fsencode(" ".join(recipe.split()))).hexdigest()[:16]
 
 
 def _reports(folder: Path, ninja_file: Path) -> dict[Path, list[str]]:

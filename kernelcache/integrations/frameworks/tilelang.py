@@ -2,29 +2,26 @@
 
 import functools
 import os
+import re
+import shlex
 from collections.abc import Callable
-from contextlib import ExitStack
-from contextvars import ContextVar
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any
 
-from kernelcache.base.scratch import Scratch
-from kernelcache.default import default_cache
 from kernelcache.errors import StoreError
-from kernelcache.integrations import claim_scope
-from kernelcache.integrations.compilers import identify_compiler
-from kernelcache.integrations.groups import FileGroup, Files
+from kernelcache.integrations import Cache, FileGroup, Files, Headers, Tools, find_tools, flags_in
 from kernelcache.integrations.patches import (
+    Scope,
     arguments,
     parameters_of,
     require,
     require_named,
     require_version,
 )
-from kernelcache.manager import KernelCache
 
 TRIGGER = "tilelang.cache"
 
@@ -43,12 +40,17 @@ _METHODS = {
 }
 # What `_build_kernel` takes from an entry. The rest is what `_load_kernel_from_disk` was given.
 _FROM_ENTRY = "host_kernel_source device_kernel_source kernel_lib_path kernel_params"
+# TileLang's variables, but for those that say where things are, or what to print or to tune.
+_KEYED_VARIABLE = re.compile(
+    r"(TILELANG|TL)_(?!.*(CACHE|PRINT|VERBOSE|TUNING|TE?MP|TIME|DIAG|PROFILE|TRACE|DIFF|PATH)).+"
+)
+# A function under one of these names rewrites the generated source.
+_CALLBACKS = ("tilelang_callback_cuda_postproc", "tilelang_callback_c_host_postproc")
 
-# The entry that the compile in progress will fill.
-_missed: ContextVar[FileGroup | None] = ContextVar("kernelcache_tilelang_miss", default=None)
+_scope = Scope()
 
 
-def attach(cache: ModuleType, store: KernelCache | None) -> None:
+def attach(cache: ModuleType, store: Cache) -> None:
     require_version("TileLang", require(import_module("tilelang"), "__version__"), "0.1.12")
     theirs = import_module("tilelang.cache.kernel_cache")
     dispatch = require(cache, "_dispatch_map")
@@ -65,14 +67,14 @@ def attach(cache: ModuleType, store: KernelCache | None) -> None:
     }
 
     @functools.cache
-    def toolchain(kind: str) -> dict[str, str] | None:
+    def tools(kind: str) -> Tools | None:
         try:
             command = finders[kind]()
         except RuntimeError:  # There is no CUDA toolkit.
             return None
-        return identify_compiler(command, cache=store) if command else None
+        return find_tools(command, store) if command else None
 
-    members = {"_theirs": theirs, "_store": store, "_toolchain": staticmethod(toolchain)}
+    members = {"_theirs": theirs, "_store": store, "_tools": staticmethod(tools)}
     for backend in _BACKENDS:
         base = type(dispatch[backend])
         # Early releases make each class a singleton, through an attribute that we would inherit.
@@ -98,68 +100,57 @@ def _check(own: Any) -> None:
 
 
 def _unless_stored(method: Callable[..., Any]) -> Any:
-    return staticmethod(lambda *args: None if _missed.get() else method(*args))
+    return staticmethod(
+        lambda *args: None if _scope.current and _scope.current.group else method(*args)
+    )
 
 
 class _Stored:
     """Goes before one of TileLang's cache classes, whose memory tier and key it keeps."""
 
     _theirs: Any
-    _store: KernelCache | None
-    _toolchain: Callable[[str], dict[str, str] | None]
+    _store: Cache
+    _tools: Callable[[str], Tools | None]
 
     def cached(self: Any, *args: Any, **kwargs: Any) -> Any:
-        token = _missed.set(None)
-        try:
-            with claim_scope.compiling():
-                return self._base().cached(*args, **kwargs)
-        finally:
-            _missed.reset(token)
+        return _scope.wrap(self._base().cached)(*args, **kwargs)
 
     def compile_to_disk(self: Any, func: Any, *, key: str, **options: Any) -> Any:
         """Runs in a worker of `par_compile`. The result goes to `_load_kernel_from_path`."""
         context = options["backend_context"]
         if (group := self._group(options | {"key": key, "func": func})) is None:
             return self._base().compile_to_disk(func, key=key, **options)
-        token = _missed.set(group)
-        try:
-            with group.claim() as files:
-                return files or self._put(
-                    group,
-                    self._theirs.JITKernel(
-                        func,
-                        execution_backend=context.execution_backend.name,
-                        target=context.target,
-                        target_host=context.target_host,
-                        **options,
-                    ),
-                )
-        finally:
-            _missed.reset(token)
+
+        def build() -> Any:
+            backend, host = context.execution_backend.name, context.target_host
+            return self._theirs.JITKernel(
+                func, execution_backend=backend, target=context.target, target_host=host, **options
+            )
+
+        files = _scope.wrap(lambda: _scope.claim(group) or self._put(group, build()))()
+        return {name: path.read_bytes() for name, path in files.items()}  # The worker may end.
 
     def _load_kernel_from_disk(self: Any, *args: Any, **kwargs: Any) -> Any:
         own = self._base()._load_kernel_from_disk
         options = arguments(own, *args, **kwargs)
         if (group := self._group(options)) is None:
             return own(*args, **kwargs)
-        if files := claim_scope.claim(group):
-            try:
-                return self._kernel(files, options)
-            except (OSError, RuntimeError, ValueError):
-                if all(path.exists() for path in files.values()):  # Or else it was just evicted.
-                    raise
-        if claim_scope.current.get() is not None:
-            _missed.set(group)
-        return None
+        files = _scope.claim(group)
+        return files and self._kernel(files, options)
 
     def _load_kernel_from_path(self: Any, *args: Any, **kwargs: Any) -> Any:
         own = self._base()._load_kernel_from_path
         options = arguments(own, *args, **kwargs)
-        if isinstance(files := options["cache_path"], dict):
-            return self._kernel(files, options)
-        return own(*args, **kwargs)
+        if not isinstance(contents := options["cache_path"], dict):
+            return own(*args, **kwargs)
+        folder = TemporaryDirectory()
+        for name, content in contents.items():
+            Path(folder.name, name).write_bytes(content)
+        kernel = self._kernel({name: Path(folder.name, name) for name in contents}, options)
+        kernel.kernelcache_folder = folder  # It is removed with the kernel.
+        return kernel
 
-    def _kernel(self: Any, files: Files, options: dict[str, Any]) -> Any:
+    def _kernel(self: Any, files: dict[str, Path], options: dict[str, Any]) -> Any:
         text = self._theirs.CachedTextSource
         load = getattr(self._theirs, "load_kernel_params", _load_params)
         known = options | {
@@ -174,15 +165,15 @@ class _Stored:
 
     def _save_kernel_to_disk(self: Any, *args: Any, **kwargs: Any) -> None:
         own = self._base()._save_kernel_to_disk
-        if (group := _missed.get()) is None:
+        if not (_scope.current and (group := _scope.current.group)):
             own(*args, **kwargs)
             return
-        kernel = arguments(own, *args, **kwargs)["kernel"]
         try:
-            self._put(group, kernel)
-        except (OSError, RuntimeError, StoreError) as error:  # Saving may run the linker.
-            message = f"{group.name} was built but not stored: {error}"
-            (self._store or default_cache()).builds.warnings.once("tilelang", message)
+            with suppress(StoreError):
+                self._put(group, arguments(own, *args, **kwargs)["kernel"])
+        except (OSError, RuntimeError) as error:  # Saving may run the linker.
+            group.refuse(f"TileLang cannot save it: {error}")
+            group.put({})
 
     def _base(self) -> Any:
         return super()
@@ -191,17 +182,16 @@ class _Stored:
         # Early releases write in this folder and then rename, which cannot cross file systems.
         if beside := getattr(self._theirs.env, "TILELANG_TMP_DIR", None):
             os.makedirs(beside, exist_ok=True)
-        with ExitStack() as stack:
-            folder = (
-                Path(stack.enter_context(TemporaryDirectory(dir=beside)))
-                if beside
-                else stack.enter_context(Scratch()).path
-            )
+        with TemporaryDirectory(dir=beside or None) as name:
             for saver in _SAVERS:
-                getattr(self, saver)(kernel, str(folder), False)
-            dump = getattr(self._theirs, "dump_kernel_params", _dump_params)
+                getattr(self, saver)(kernel, name, False)
+            folder, dump = Path(name), getattr(self._theirs, "dump_kernel_params", _dump_params)
             (folder / _PARAMS).write_text(dump(kernel.params))
-            return group.put({path.name: path for path in folder.iterdir()})
+            texts = (folder / self.device_kernel_path, folder / self.host_kernel_path)
+            source = "\n".join(path.read_text() for path in texts if path.exists())
+            assert group.headers
+            files = {path.name: path for path in folder.iterdir()}
+            return group.put(files, group.headers.read_by(source))
 
     def _group(self, options: dict[str, Any]) -> FileGroup | None:
         target = options["target"] if "target" in options else options["backend_context"].target
@@ -209,15 +199,33 @@ class _Stored:
         if kind not in _TARGETS:
             return None
         name = (getattr(options["func"], "attrs", None) or {}).get("global_symbol")
-        return FileGroup(
+        tools, headers = self._tools(kind), _headers(kind, options)
+        headers.system = tools.headers if tools else {}
+        variables = {n: value for n, value in os.environ.items() if _KEYED_VARIABLE.fullmatch(n)}
+        group = FileGroup(
             "tilelang",
-            options["key"],
+            {"key": options["key"], "flags": headers.compile, **variables},
             name=name and str(name),
             target=f"cuda:{target.attrs.get('arch', '')}" if kind == "cuda" else "cpu",
-            toolchain=self._toolchain(kind),
-            native="=native" in str(options["compile_flags"]),
+            toolchain=tools.identity if tools else None,
+            headers=headers,
             cache=self._store,
         )
+        for callback in _CALLBACKS:
+            if import_module("tvm_ffi").get_global_func(callback, allow_missing=True):
+                group.refuse(f"no key covers the function that is registered as {callback}")
+        return group
+
+
+def _headers(kind: str, options: dict[str, Any]) -> Headers:
+    env = import_module("tilelang.env")
+    folders = [env.TILELANG_TEMPLATE_PATH, env.CUTLASS_INCLUDE_DIR if kind == "cuda" else None]
+    flags = [f"-I{folder}" for folder in folders if folder]
+    configured = (options.get("pass_configs") or {}).get("tl.device_compile_flags")
+    for given in filter(None, [configured, options["compile_flags"]]):
+        flags += shlex.split(given if isinstance(given, str) else " ".join(map(str, given)))
+    variables = ["NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"] if kind == "cuda" else []
+    return Headers([*flags, *flags_in(*variables)])
 
 
 def _dump_params(params: list[Any]) -> str:

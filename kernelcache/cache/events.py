@@ -1,0 +1,57 @@
+"""The one stream of what happened. Counters, tags, the log and `run`'s journal only read it."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
+
+log = logging.getLogger("kernelcache")
+
+
+@dataclass(frozen=True)
+class Event:
+    what: str
+    """`hit`, `miss`, `build`, or `outside` for a compile that did not go through the cache."""
+    framework: str
+    name: str
+    _: KW_ONLY
+    target: str = ""
+    kind: str = "kernel"
+    """`kernel`; `support` for what kernels need; `step` for a part of a build; `note` for what
+    saves time and is no compile."""
+    cause: str = ""
+    """One word: where a hit came from, or the category of a miss."""
+    reason: str = ""
+    """Why it was not cached. For a compile outside, what to do about it."""
+    seconds: float = 0
+    """How long it took. For a hit or a miss, that is the look-up."""
+    saved: float = 0
+    """How long a hit's entry took to build."""
+    entry: tuple[str, str] | None = None
+    """The request and the key of the entry that was hit or built."""
+    ended: float = field(default_factory=time.time)
+    process: int = field(default_factory=os.getpid)
+
+
+Reader = Callable[[Event], None]
+
+
+def level_of(what: str, kind: str, on_miss: str) -> int:
+    """The level at which an event is logged."""
+    if kind != "kernel":
+        return logging.DEBUG
+    # With `error`, a miss is raised instead.
+    unwanted = on_miss != "build" if what == "outside" else on_miss == "warn"
+    return logging.WARNING if unwanted else logging.INFO
+
+
+def write_to_log(on_miss: str, event: Event) -> None:
+    level = level_of(event.what, event.kind, on_miss)
+    if event.what == "miss" and on_miss != "error":
+        log.log(level, "%s (%s) is not cached: %s", event.name, event.target, event.reason)
+    elif event.what == "outside":
+        message = "%s compiled outside kernelcache: %s; %s"
+        log.log(level, message, event.framework, event.name, event.reason)
+    elif event.what == "hit" and event.cause == "remote":
+        log.info("%s (%s) came from the remote", event.name, event.target)
