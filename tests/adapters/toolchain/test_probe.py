@@ -65,7 +65,7 @@ def test_clangs_configuration_files_count_with_what_they_include(tmp_path):
     real = os.path.realpath(need_program("clang"))
     (tmp_path / "lib").symlink_to(f"{os.path.dirname(real)}/../lib")
     (tmp_path / "bin").mkdir()
-    command = [shutil.copy(real, tmp_path / "bin/clang++")]
+    command = [shutil.copy(real, f"{tmp_path}/bin/clang++")]
     tool, evidence = probe_host(command, context())
     seen = [tool.identity]
     assert "compiler configuration" not in tool.identity
