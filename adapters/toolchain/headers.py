@@ -75,8 +75,8 @@ def trace_headers(
     read: Iterable[str] | None,
     defines: Mapping[str, str],
     preprocessed: Callable[[], Iterable[str]] | None = None,
-) -> None:
-    """Tell `recorder` about every header of one compile.
+) -> set[Place]:
+    """Tell `recorder` about every header of one compile. Returns `HeaderWalk.probed`.
 
     `read` is the compiler's report. Without one, every header that a directive can reach counts,
     and a build with an `#include` of a macro that cannot be resolved is refused.
@@ -88,6 +88,7 @@ def trace_headers(
     walk.run(texts)
     if preprocessed and walk.may_embed() and any(map(assembler.reads_a_file, preprocessed())):
         recorder.refuse(f"the source or a header {assembler.READS_A_FILE}")
+    return walk.probed
 
 
 @dataclass(frozen=True)
@@ -143,6 +144,8 @@ class HeaderWalk:
         """How many of `_files` have had their includes looked up."""
         self.macro_folders: set[Place | None] = set()
         """The folder of each file in which a macro names a header."""
+        self.probed: set[Place] = set()
+        """Each place that `__has_include` asks about."""
 
     def run(self, texts: Iterable[Text]) -> None:
         for text in texts:
@@ -193,6 +196,8 @@ class HeaderWalk:
                 return
         if self.search.ordered and not lookup.everywhere:
             live = live[:1]
+        if probe:
+            self.probed.update(places)
         self._names.add(lookup.name)
         for place in places[: live[-1] + 1] if live else places:
             recorder.note(place)
