@@ -55,3 +55,6 @@ def write_to_log(on_miss: str, event: Event) -> None:
         log.log(level, message, event.framework, event.name, event.reason)
     elif event.what == "hit" and event.cause == "remote":
         log.info("%s (%s) came from the remote", event.name, event.target)
+    elif event.what in ("hit", "build"):
+        done = "was found" if event.what == "hit" else "was built"
+        log.debug("%s (%s) %s in %.3f s", event.name, event.target, done, event.seconds)

@@ -3,13 +3,12 @@
 import functools
 import inspect
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
-from kernelcache.base.versions import parse_version
 from kernelcache.compat.shared import ORIGINAL, note_uncached
 from kernelcache.integrations.groups import Cache, FileGroup
 from kernelcache.integrations.named_files import Files
@@ -27,8 +26,11 @@ class Unsupported(Exception):
 
 def require_version(package: str, version: object, oldest: str) -> None:
     """A later release, or one with no number, is judged by its names and signatures alone."""
-    if (found := parse_version(version)) and found < parse_version(oldest):
-        raise Unsupported(f"{package} {version} is older than {oldest}", f"upgrade {package}")
+    from packaging.version import InvalidVersion, Version
+
+    with suppress(InvalidVersion):
+        if Version(str(version)).release < Version(oldest).release:
+            raise Unsupported(f"{package} {version} is older than {oldest}", f"upgrade {package}")
 
 
 def require(owner: Any, name: str, parameters: str | None = None) -> Any:

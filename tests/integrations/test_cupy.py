@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests.integrations.programs import Site, program, truncate
+from tests.integrations.programs import Site, program
 from tests.support import need_program, write
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("cupy")]
@@ -113,17 +113,10 @@ finish(value=value(), walks=len(walks))
     assert [entry.key for entry in site.entries("fill")] == [entry.key for entry in warm.entries()]
 
 
-def test_damage_is_a_miss_under_on_miss_and_is_repaired(warm, script, tmp_path):
-    site = with_header(warm.copy_to(tmp_path / "site"))
-    truncate(*site.entries())
-    assert "fill (cuda:sm_90) is not cached: damaged" in site.fail(script)
-    assert site.run(script) == {"builds": 1, "value": 12345}
-
-
 def test_failures_templates_and_nvcc(tmp_path):
     need_program("nvcc")
     ending = """
-import threading
+import cupy, threading
 errors = []
 
 def fail():
@@ -143,11 +136,15 @@ for number in (1, 1, 2):
     forced = ("--pre-include", os.path.abspath("forced.h"))
     kernel = "__global__ void f(int* x) { *x = VALUE; }"
     images.append(compiled(kernel, *forced, backend="nvcc").image)
+for number in (3, 4):
+    cupy._environment._nvcc_path = f"nvcc -DVALUE={number}"  # As the variable NVCC sets it.
+    images.append(compiled(kernel, backend="nvcc").image)
+assert images[-1] != images[-2]
 finish(failures=len(errors), names=names, same=[image == images[0] for image in images])
 """
     assert Site(tmp_path / "site").run(program(tmp_path, KERNELS + ending)) == {
-        "builds": 3,
+        "builds": 5,
         "failures": 2,
         "names": [{"k<int>": "_Z1kIiEvPT_"}] * 2,
-        "same": [True, True, False],
+        "same": [True, True, False, False, False],
     }

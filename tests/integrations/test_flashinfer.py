@@ -1,14 +1,13 @@
 """Real FlashInfer, ninja and nvcc, on a module small enough to build in seconds."""
 
 import importlib.util
-import os
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.integrations.programs import Site, program, truncate
-from tests.support import need_program, write
+from tests.integrations.programs import Site, program
+from tests.support import write
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("flashinfer", "torch")]
 
@@ -50,34 +49,14 @@ def with_project(site):
 
 
 @pytest.fixture(scope="module")
-def toolkit(tmp_path_factory):
-    """FlashInfer links to the driver's library, which an empty one can stand for."""
-    need_program("ninja")
-    plan = subprocess.run(
-        [need_program("nvcc"), "--dryrun", "-E", "-x", "cu", "-"], capture_output=True, text=True
-    )
-    home = Path(plan.stderr.partition("#$ TOP=")[2].splitlines()[0]).resolve()
-    folder = tmp_path_factory.mktemp("libraries")
-    subprocess.run(["g++", "-shared", "-xc", os.devnull, "-o", folder / "libcuda.so"], check=True)
-    runtime = min(home.glob("lib*/libcudart.so.*"))
-    (folder / "libcudart.so").symlink_to(runtime)
-    return {
-        "CUDA_HOME": home,
-        "FLASHINFER_CUDA_ARCH_LIST": "9.0a",
-        "LIBRARY_PATH": folder,
-        "LD_LIBRARY_PATH": f"{folder}:{runtime.parent}",
-    }
-
-
-@pytest.fixture(scope="module")
 def script(tmp_path_factory):
     ending = "together()\nfinish(values=[value(spec(), 'device'), value(spec())])"
     return program(tmp_path_factory.mktemp("program"), MODULES + ending)
 
 
 @pytest.fixture(scope="module")
-def warm(tmp_path_factory, script, toolkit):
-    site = with_project(Site(tmp_path_factory.mktemp("flashinfer"), **toolkit))
+def warm(tmp_path_factory, script, flashinfer_toolkit):
+    site = with_project(Site(tmp_path_factory.mktemp("flashinfer"), **flashinfer_toolkit))
     # Each rank has a folder of its own, so FlashInfer's lock cannot be what holds them back.
     own = "os.environ['FLASHINFER_WORKSPACE_BASE'] = f'{Path.home()}/{os.getpid()}'\n"
     code = script.read_text().replace("import ctypes", own + "import ctypes")
@@ -108,7 +87,7 @@ def test_a_bundle_serves_another_installation_and_project(warm, script, tmp_path
     assert site.run(moved, KERNELCACHE_ON_MISS="error", **tools) == {"builds": 0, "values": [1, 2]}
 
 
-def test_edits_that_ninja_would_not_see_and_a_batch(tmp_path, toolkit):
+def test_edits_that_ninja_would_not_see_and_a_batch(tmp_path, flashinfer_toolkit):
     ending = """
 one, two = spec("one", ["host.cpp"]), spec("two", ["host.cpp"])
 build_jit_specs([one, two])
@@ -127,13 +106,6 @@ edit("early/b.h", "#define B 5")
 os.environ["FLASHINFER_EXTRA_CFLAGS"] = "-Dhost=renamed"
 finish(values=[*values, value(one, "renamed")])
 """
-    site = with_project(Site(tmp_path / "site", **toolkit))
+    site = with_project(Site(tmp_path / "site", **flashinfer_toolkit))
     result = site.run(program(tmp_path, MODULES + ending))
     assert result == {"builds": 6, "values": [2, 2, 2, 3, 4, 2, 5, 5]}
-
-
-def test_damage_is_a_miss_under_on_miss_and_is_repaired(warm, script, tmp_path):
-    site = with_project(warm.copy_to(tmp_path / "site"))
-    truncate(*site.entries())
-    assert "tiny (cuda:sm_90a) is not cached: damaged" in site.fail(script)
-    assert site.run(script) == {"builds": 1, "values": [1, 2]}

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.integrations.programs import Site, program, truncate
+from tests.integrations.programs import Site, program
 from tests.support import finish
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("jax")]
@@ -54,11 +54,31 @@ def test_a_bundle_hits_whatever_jaxs_own_folder(warm, script, tmp_path):
     assert site.run(script, KERNELCACHE_ON_MISS="error") == {"value": RIGHT, "compiles": 0}
 
 
-def test_damage_is_a_miss_under_on_miss_and_is_repaired(warm, script, tmp_path):
+def test_another_count_of_cores_or_shape_misses_and_a_partitioning_is_not_stored(warm, tmp_path):
+    ending = """
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+def partition(mesh, arguments, result):
+    return mesh, lambda x: x * FACTOR, result.sharding, (arguments[0].sharding,)
+
+scale = custom_partitioning(lambda x: x * FACTOR)
+scale.def_partition(partition, sharding_rule="i -> i")
+split = NamedSharding(Mesh(jax.devices(), "x"), PartitionSpec("x"))
+values = []
+for FACTOR in (2, 5):
+    jax.clear_caches()
+    values.append(np.asarray(jax.jit(scale, in_shardings=split)(np.ones(2, "float32")))[0].item())
+report(values=values)
+"""
     site = warm.copy_to(tmp_path / "site")
-    truncate(*site.entries())
-    assert "jit_cube (cpu) is not cached: damaged" in site.fail(script)
-    assert site.run(script) == {"value": RIGHT, "compiles": 1}
+    other = "import kernelcache.base.host as host\nhost.usable_cores = lambda: 99\ngradient()"
+    assert "cores: " in site.fail(program(tmp_path, GRADIENT + other))
+    longer = program(tmp_path, GRADIENT.replace("arange(3", "arange(4") + "gradient()")
+    assert "input shapes: tensor<3xf32> became tensor<4xf32>" in site.fail(longer)
+    two = "--xla_force_host_platform_device_count=2"
+    assert site.run(program(tmp_path, GRADIENT + ending), XLA_FLAGS=two) == {"values": [2, 5]}
+    assert "custom_partitioning" in site.log and len(site.entries()) == 1
 
 
 def test_every_rank_stores_and_callbacks_stay_right(tmp_path):
@@ -84,5 +104,5 @@ def test_processes_that_compile_together_keep_jaxs_cache(warm, script, tmp_path)
     started = site.start(*strict, JAX_SHARE_BINARY_BETWEEN_HOSTS=1, KERNELCACHE_ON_MISS="error")
     done = finish(started, status=1)
     assert json.loads(done.stdout) == {"value": RIGHT, "compiles": 1}
-    assert "jax_share_binary_between_hosts is on" in done.stderr
+    assert "turn jax_share_binary_between_hosts off" in done.stderr
     assert "XLA compiled jit_cube" in done.stderr

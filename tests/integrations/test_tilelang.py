@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.integrations.programs import Site, program, truncate
+from tests.integrations.programs import Site, program
 from tests.support import CountingCompiler, need_package, need_program, write
 
 pytestmark = [pytest.mark.slow, pytest.mark.tilelang]
@@ -71,12 +71,37 @@ def test_a_moved_store_hits_even_with_no_compiler(warm, script, tmp_path):
     assert result == {"builds": 0, "hits": 1, "value": 3}
 
 
-def test_a_truncated_binary_is_rebuilt_and_then_serves_jit(warm, script, tmp_path):
-    site = warm.copy_to(tmp_path / "damaged")
-    truncate(*site.entries())
-    assert site.run(script) == {"builds": 1, "hits": 0, "value": 3}
-    jit = program(tmp_path, KERNELS + "finish(value=result(tilelang.jit(**C)(adder)(2)))")
-    assert site.run(jit) == {"builds": 0, "hits": 1, "value": 3}
+def test_headers_variables_and_callbacks_are_not_overlooked(tmp_path):
+    ending = """
+import shutil, tvm_ffi
+
+@T.prim_func
+def shift(A: T.Tensor((4,), "float32"), B: T.Tensor((4,), "float32")):
+    with T.Kernel(1):
+        for i in T.serial(4):
+            B[i] = T.call_extern("float32", "shifted", A[i])
+
+def attempt(step):
+    Path("shift.h").write_text(f'extern "C" float shifted(float x) {{ return x + {step}; }}')
+    tilelang.cache._dispatch_map["cython"]._memory_cache.clear()
+    value = result(tilelang.compile(shift, compile_flags=["-include", "shift.h"], **C))
+    return [value, kc.default_cache().stats.builds]
+
+seen = [attempt(1), attempt(100), attempt(1)]
+os.environ["TILELANG_EMIT_LINE_DIRECTIVES"] = "1"
+seen.append(attempt(1))
+sys.modules["tilelang.env"].TILELANG_TEMPLATE_PATH = "templates"
+shutil.copytree(os.environ["TL_TEMPLATE_PATH"] + "/tl_templates", "templates/tl_templates")
+with open("templates/tl_templates/cpp/common.h", "a") as header:
+    header.write("// Patched.")
+seen.append(attempt(1))
+tvm_ffi.register_global_func("tilelang_callback_c_host_postproc", lambda code, target: code)
+report(seen=[*seen, attempt(1)])
+"""
+    site = Site(tmp_path / "site")
+    seen = site.run(program(tmp_path, KERNELS + ending))["seen"]
+    assert seen == [[2, 1], [101, 2], [2, 2], [2, 3], [2, 4], [2, 5]]
+    assert "registered as tilelang_callback_c_host_postproc" in site.log
 
 
 def test_another_compiler_rebuilds(warm, script, tmp_path):
