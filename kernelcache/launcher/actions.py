@@ -2,49 +2,142 @@
 
 import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 
+from kernelcache.adapters import machine
+from kernelcache.adapters.cuda.toolkit import describe_nvcc
+from kernelcache.adapters.toolchain import compilers
 from kernelcache.adapters.toolchain.arguments import Role, values, words_of
-from kernelcache.adapters.toolchain.compilers import Tool
-from kernelcache.base import host
-from kernelcache.cache.action import Action, Label, Needs
-from kernelcache.errors import ToolchainError
-from kernelcache.launcher.command import Command
-from kernelcache.launcher.request import BACKEND, PINNED, Request
+from kernelcache.adapters.toolchain.compilers import Tool, ToolContext
+from kernelcache.adapters.toolchain.host_compiler import find_host_compiler
+from kernelcache.base.hashes import join
+from kernelcache.base.host import working_folder
+from kernelcache.cache.action import Action, Label
+from kernelcache.cache.build_cache import BuildCache
+from kernelcache.errors import StoreError, ToolchainError
+from kernelcache.launcher.command import NVCC_FLAGS, Command, NotUnderstood
+from kernelcache.launcher.request import BACKEND, Request
+from kernelcache.migrations.launcher import MARK
+
+PINNED = "the paths that it holds"
+"""In an entry's ABI: `NAME=PATH` for each of the `places` that its results are tied to."""
+SOURCE, OUTPUT = "source", "output"
+_STYLE = "the language and colours of its messages"
+_STYLE_VARIABLES = (
+    *("LC_ALL", "LC_CTYPE", "LC_MESSAGES", "LANG", "LANGUAGE", "COLUMNS", "NO_COLOR"),
+    *("GCC_COLORS", "GCC_URLS", "TERM_URLS", "GCC_EXTRA_DIAGNOSTIC_OUTPUT"),
+)
+
+
+def find_tools(
+    builds: BuildCache, compiler: str, is_nvcc: bool, chosen_host: str = ""
+) -> tuple[list[Tool], ToolchainError | None]:
+    """The compiler, after its host compiler if it is nvcc; or none, and which one is absent.
+
+    Raises NotUnderstood for one that is there and cannot be identified.
+    """
+    environ = {**os.environ, "PWD": working_folder()}
+    context = ToolContext(environ, builds.settings.compile_timeout, builds.stamps, builds.notes)
+    if not (found := compilers.search(compiler, environ)):
+        return [], ToolchainError(f"the compiler {compiler} was not found")
+    try:
+        try:
+            name = _host_of(found[0], chosen_host) if is_nvcc else found[0]
+            tools = [find_host_compiler(context, name)]
+        except ToolchainError as error:
+            return [], error
+        if not tools[0].family:
+            raise NotUnderstood(f"{tools[0].command[0]} is neither gcc nor clang")
+        if is_nvcc:
+            tools.append(describe_nvcc(found[0], tools[0], context))
+    except (ToolchainError, StoreError, OSError) as error:
+        raise NotUnderstood(f"{compiler} cannot be identified: {error}") from None
+    return tools, None
 
 
 def compile_action(
     request: Request, tools: Sequence[Tool], missing_tool: ToolchainError | None
 ) -> Action:
-    command, system = request.command, system_roots(tools)
+    command, system = request.command, compilers.header_roots(tools)
+    words = words_of(command.options)
+    if tools and tools[0].family == "clang" and "-grecord-gcc-switches" in words:
+        raise NotUnderstood("clang puts the whole command line in the output")
     label = Label(os.path.basename(command.source), _target(command), BACKEND)
-    toolchain = identity(tools) | {"system folders named": request.also_among(system)}
-    action = machine_action(label, request.parts, toolchain)
-    action.roots, action.missing_tool = request.roots | system, missing_tool
+    action = _action(label, request.parts, tools, missing_tool)
+    action.toolchain = {**action.toolchain, "system folders named": request.also_among(system)}
+    action.roots = request.roots | system
+    here = places(request, tools)
+
+    def is_in_place(pinned: str) -> bool:
+        pins = (pin.split("=", 1) for pin in shlex.split(pinned))
+        return all(here.get(name, path) == path for name, path in pins)
+
+    action.assume(**MARK)
     action.compatible = {
         **action.compatible,
-        PINNED: request.is_in_place,
-        "cpu": lambda built: built == host.cpu_identity(),
+        **dict.fromkeys(MARK, lambda built: not built),
+        PINNED: is_in_place,
+        _STYLE: lambda built: built == _style() or not tools,
+        "cpu": lambda built: built == machine.this_machine("cpu")["cpu"],
     }
-    if any(tool.native for tool in tools) or "=native" in " ".join(words_of(command.options)):
-        action.abi = {**action.abi, "cpu": host.cpu_identity()}
+    if any(tool.native for tool in tools) or "=native" in " ".join(words):
+        action.assume(**machine.this_machine("cpu"))
     return action
 
 
-def machine_action(label: Label, parts: Mapping[str, str], toolchain: Mapping[str, str]) -> Action:
+def version_action(tools: Sequence[Tool], missing_tool: ToolchainError | None) -> Action:
+    """For the output of `nvcc --version`."""
+    label = Label("nvcc --version", "cuda", BACKEND, "support")
+    action = _action(label, {BACKEND: label.name}, tools, missing_tool)
+    action.counted = False
+    return action
+
+
+def folders(request: Request, tools: Sequence[Tool]) -> dict[str, str]:
+    """Every root's folder. Where there is no compiler, its own are left out."""
+    return request.folders | compilers.header_roots(tools)
+
+
+def places(request: Request, tools: Sequence[Tool]) -> dict[str, str]:
+    """The paths that are not in the request, and that a result may yet depend on."""
+    command = request.command
+    files = {SOURCE: os.path.realpath(command.source), OUTPUT: os.path.realpath(command.output)}
+    return folders(request, tools) | files
+
+
+def assumptions(
+    request: Request, tools: Sequence[Tool], held: Sequence[str], said: str
+) -> dict[str, str]:
+    """More ABI, for results that are tied to the `held` places and came with these messages."""
+    here = places(request, tools)
+    abi = {PINNED: join([f"{name}={here[name]}" for name in held])} if held else {}
+    # nvcc's tools for device code read none of these variables.
+    return abi | {_STYLE: _style()} if said and request.command.suffix == ".o" else abi
+
+
+def _action(
+    label: Label, parts: Mapping[str, str], tools: Sequence[Tool], missing: ToolchainError | None
+) -> Action:
     """For this operating system and processor family, and this C library or an older one."""
-    action = Action(label=label, parts=parts, **vars(Needs.of_machine()))
-    action.toolchain = toolchain
+    action = Action(label=label, parts=parts, **vars(machine.needs()))
+    identity = compilers.identity(tools).items()
+    # `Command` reads these as options, so that their paths may move.
+    action.toolchain = {name: value for name, value in identity if name not in NVCC_FLAGS}
+    action.missing_tool = missing
     return action
 
 
-def identity(tools: Sequence[Tool]) -> dict[str, str]:
-    return {name: value for tool in tools for name, value in tool.identity.items()}
+def _host_of(nvcc: str, chosen: str) -> str:
+    if not (chosen := chosen or os.environ.get("NVCC_CCBIN", "")):
+        beside = os.path.join(os.path.dirname(os.path.realpath(nvcc)), "gcc")
+        chosen = beside if os.path.isfile(beside) else "gcc"  # nvcc puts its folder first on PATH.
+    return os.path.join(chosen, "gcc") if os.path.isdir(chosen) else chosen
 
 
-def system_roots(tools: Sequence[Tool]) -> dict[str, str]:
-    """The compilers' own header folders."""
-    return {root: path for tool in tools for root, path in tool.roots.items() if "lib" not in root}
+def _style() -> str:
+    chosen = [f"{name}={os.environ[name]}" for name in _STYLE_VARIABLES if name in os.environ]
+    return join(chosen) or "default"
 
 
 def _target(command: Command) -> str:

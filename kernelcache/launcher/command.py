@@ -5,12 +5,19 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from kernelcache.adapters.toolchain.arguments import HEADER_FOLDERS, Argument, Role, parse
+from kernelcache.adapters.toolchain.arguments import (
+    HEADER_FOLDERS,
+    Argument,
+    Role,
+    parse,
+    words_of,
+)
+from kernelcache.launcher.options import UNSAFE_VARIABLES, is_harmless
 
 CWD = "cwd"
 """The root that stands for the working folder."""
+NVCC_FLAGS = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 
-_LANGUAGES = ("c", "c++", "cu")
 _SOURCES = (".c", ".cc", ".cp", ".cpp", ".cxx", ".c++", ".C", ".cu")
 # Each option that says what to make, and the suffix of that file.
 _PRODUCTS = {
@@ -25,31 +32,6 @@ _SHORT_NAMES = {
     "--dependency-output": "-MF",
     "--dependency-target-name": "-MT",
 }
-_PLAIN_ROLES = (Role.STANDARD, Role.SETTING, Role.GPU_CODE, Role.ARCHITECTURE, Role.RELOCATABLE)
-
-# The options outside the flag table that neither read nor write a file. These are patterns and not
-# compiled ones, since compiling those that a command never needs would slow every hit.
-_HOST_OPTIONS = (
-    r"-[Ofm].*|-W[^,]*|-Wa,--noexecstack|-Wp,-[DU][^,]*|-w|-ansi|-pedantic.*|-pipe|-pthread"
-    r"|-nostdinc.*|-stdlib=.*|-Qunused-arguments|-rdynamic|-shared|-g(gdb|dwarf-?)?\d?|-gz"
-    r"|-gline-tables-only"
-)
-_NVCC_OPTIONS = (
-    r"--?(expt-.*|extended-lambda|use_fast_math|forward-unknown-.*|allow-unsupported-compiler"
-    r"|generate-line-info|lineinfo|device-debug|G|debug|disable-warnings|res(ource)?-usage|restrict"
-    r"|extra-device-vectorization|(ftz|fmad|prec-div|prec-sqrt|compress-mode|split-compile)=.*"
-    r"|(static-global-template-stub|device-entity-has-hidden-visibility)=.*|no-compress|t\d+|W.*)"
-)
-# Of the options that start with -f, those that use more files or more compilers.
-_SPECIAL_FEATURES = (
-    *("plugin", "pass-plugin", "module", "cxx-modules", "prebuilt", "implicit-module", "deps-"),
-    *("profile", "auto-profile", "cs-profile", "memory-profile", "branch-prob", "test-coverage"),
-    *("coverage", "condition-coverage", "dump", "stack-usage", "callgraph", "save-opt", "opt-info"),
-    *("optimization-record", "time-", "mem-report", "proc-stat", "pch", "preprocessed", "crash"),
-    *("directives-only", "sycl", "offload", "openmp-targets", "cuda", "gpu", "hip", "thin"),
-    *("embed", "compare-debug", "diagnostics-format", "diagnostics-add", "diagnostics-set", "xray"),
-    *("input-charset", "depfile", "device-time-trace", "basic-block-sections", "no-integrated"),
-)
 _PREFIX_MAPS = ("-ffile-prefix-map=", "-fdebug-prefix-map=", "-fmacro-prefix-map=")
 # Response files may name one another; this only has to stop a cycle.
 _MAX_NESTING = 16
@@ -75,6 +57,10 @@ class Command:
         """Each root's folder, as it was written."""
         self.options: list[Argument] = []
         """All but those about the output, with response files and nvcc's lists opened."""
+        self.without_outputs: list[str] = []
+        """The words, less those that say what to make and where."""
+        self.products: list[str] = []
+        """The options that say what to make."""
         self.forced: list[tuple[str, str]] = []
         """The headers that options include: each one's root and name."""
         self.targets: list[tuple[str, bool]] = []
@@ -83,18 +69,21 @@ class Command:
         self.prefix_maps: list[tuple[str, str, str]] = []
         """Each one's option, and its old and new prefix."""
 
-        if nvcc:
-            before, after = (environ.get(f"NVCC_{end}_FLAGS", "") for end in ("PREPEND", "APPEND"))
-            words = [*_split(before), *words, *_split(after)]
-        for argument in self._arguments(words, 0):
-            if not self._read_output(argument):
-                self.options.append(argument)
-                self._read_option(argument, for_nvcc=nvcc)
+        if unsafe := [name for name in UNSAFE_VARIABLES if name in environ]:
+            raise NotUnderstood(f"{unsafe[0]} is set")
+        before, after = (environ.get(name, "") if nvcc else "" for name in NVCC_FLAGS)
+        self._read_variable(before)
+        for argument in self._parse(words):
+            options = self._read(opened := list(self._opened([argument], 0)))
+            # A response file stays shut, unless it is the one that names the outputs.
+            self.without_outputs += argument.words if options == opened else words_of(options)
+        self._read_variable(after)
         for name in ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH"):
             for folder in environ[name].split(os.pathsep) if environ.get(name) else ():
                 self.keyed.append(f"{name}={self._root(folder)[1]}")
-        if environ.keys() & {"DEPENDENCIES_OUTPUT", "SUNPRO_DEPENDENCIES"}:
-            raise NotUnderstood("a variable asks for a depfile")
+        if re.search("missing-include-dirs|-Weverything", " ".join(words_of(self.options))):
+            absent = (root for root, f in self.folders.items() if not os.path.isdir(f or "."))
+            self.keyed += (f"no kc.{root}" for root in absent)
         self._settle_outputs()
         self.keyed += map(self._keyed_map, self.prefix_maps)
 
@@ -110,35 +99,68 @@ class Command:
         """The roots whose paths a move changes, although `keyed` stays the same."""
         return {root: folder for root, folder in self.folders.items() if os.path.isabs(folder)}
 
-    def _arguments(self, words: Iterable[str], depth: int) -> Iterator[Argument]:
+    def _parse(self, words: Iterable[str]) -> list[Argument]:
         remaining = iter(words)
-        joined = (  # Only nvcc's -Werror takes the next word.
+        return parse(  # Only nvcc's -Werror takes the next word.
             f"{word}={next(remaining, '')}" if word == "-Werror" and self.is_nvcc else word
             for word in remaining
         )
-        for argument in parse(joined):
+
+    def _opened(self, arguments: Iterable[Argument], depth: int) -> Iterator[Argument]:
+        """With the options of each response file in its place."""
+        for argument in arguments:
             first = argument.words[0]
-            if argument.role is Role.RESPONSE_FILE or (first[:1] == "@" and not self.is_nvcc):
+            if argument.role is Role.RESPONSE_FILE if self.is_nvcc else first[:1] == "@":
                 if depth == _MAX_NESTING:
                     raise NotUnderstood("a response file names itself")
-                yield from self._arguments(_read_words(argument.value or first[1:]), depth + 1)
+                text = _read_response_file(argument.value if self.is_nvcc else first[1:])
+                yield from self._opened(self._parse(self._split(text)), depth + 1)
             else:
                 yield argument
 
+    def _split(self, text: str) -> list[str]:
+        """Each tool has its own rules for a backslash, and nvcc has its own for quotes."""
+        if "\\" in (text if "'" in text else text.replace('\\"', "")):
+            raise NotUnderstood("a list of options has a backslash")
+        if self.is_nvcc and re.search(r"""-D\S*["']|["']-D""", text):
+            self.keyed.append(text)
+        try:
+            return shlex.split(text)
+        except ValueError as error:
+            raise NotUnderstood(f"a list of options cannot be split: {error}") from None
+
+    def _read_variable(self, flags: str) -> None:
+        arguments = list(self._opened(self._parse(self._split(flags)), 0))
+        if self._read(arguments) != arguments:
+            raise NotUnderstood("a variable of nvcc's names an output")
+
+    def _read(self, arguments: Iterable[Argument]) -> list[Argument]:
+        """Returns those that are not about where results go."""
+        options = []
+        for argument in arguments:
+            if not self._read_output(argument):
+                options.append(argument)
+                self.options.append(argument)
+                self._read_option(argument, for_nvcc=self.is_nvcc)
+        return options
+
     def _read_output(self, argument: Argument) -> bool:
         """Take an option about where results go. Whether it was one."""
-        name = argument.words[0].partition("=")[0]
-        name = _SHORT_NAMES.get(name, name)
+        name = argument.words[0]
+        if self.is_nvcc:  # To gcc, the `=` of `-MF=FILE` is part of the file's name.
+            name = name.partition("=")[0] if argument.value else name
+            name = _SHORT_NAMES.get(name, name)
         if name in _PRODUCTS and (self.is_nvcc or name == "-c"):
             if self.suffix not in ("", _PRODUCTS[name]):
                 raise NotUnderstood("it asks for two kinds of output")
             self.suffix = _PRODUCTS[name]
+            self.products.append(name)
             self.keyed.append(name)
         elif name in ("-MD", "-MMD", "-MP"):
             self.depfile_options.append(name)
         elif not argument.value:
             return False
-        elif name in ("-MT", "-MQ"):
+        elif name in ("-MT", "-MQ") and not (self.is_nvcc and (self.targets or name == "-MQ")):
             self.targets.append((argument.value, name == "-MQ"))
         elif name == "-MF" and not self.depfile:
             self.depfile = argument.value
@@ -157,7 +179,8 @@ class Command:
         if role in (*HEADER_FOLDERS, Role.QUOTE_FOLDER, Role.LIBRARY_FOLDER):
             keyed = [option, self._root(self._plain_path(argument, for_nvcc))[1]]
         elif role in (Role.FORCED_HEADER, Role.MACRO_FILE):
-            if os.path.isabs(name := self._plain_path(argument, for_nvcc)):
+            _check_regular(name := self._plain_path(argument, for_nvcc))
+            if os.path.isabs(name):
                 folder, name = os.path.split(name)
                 root = self._root(folder)[0]
             else:
@@ -165,8 +188,11 @@ class Command:
             self.forced.append((root, name))
             keyed = [option, root, name]
         elif role is Role.FOR_HOST and for_nvcc:
+            if {*";&|<>*?~#"} & {*value}:
+                raise NotUnderstood(f"nvcc hands {shlex.join(words)} to a shell")
             self.keyed.append("host(")
-            for forwarded in parse(piece for word in _split(value) for piece in word.split(",")):
+            pieces = (piece for word in self._split(value) for piece in word.split(","))
+            for forwarded in parse(filter(None, pieces)):
                 self.options.append(forwarded)
                 self._read_option(forwarded, for_nvcc=False)
             keyed = [")"]
@@ -181,7 +207,7 @@ class Command:
             self.source = first
             self.source_root, folder = self._root(os.path.dirname(first))
             keyed = [folder, os.path.basename(first)]
-        elif not _is_harmless(argument, for_nvcc):
+        elif not is_harmless(argument, for_nvcc):
             raise NotUnderstood(f"kernelcache does not know all that {shlex.join(words)} does")
         self.keyed += keyed
 
@@ -217,18 +243,25 @@ class Command:
         if suffix not in _SOURCES or (is_cuda and not self.is_nvcc):
             raise NotUnderstood(f"{self.source} is not C, C++, or CUDA for nvcc")
         self.output = self.output or stem + self.suffix
-        if {"-MD", "-MMD"} & {*self.depfile_options}:
+        if len(kinds := {"-MD", "-MMD"} & {*self.depfile_options}) > 1:
+            raise NotUnderstood("it asks for two kinds of depfile")
+        if kinds:
             self.depfile = self.depfile or f"{os.path.splitext(self.output)[0]}.d"
-            self.targets = self.targets or [(self.output, True)]
+            self.targets = self.targets or [(self.output, not self.is_nvcc)]
         elif self.depfile or self.targets or self.depfile_options:
             raise NotUnderstood("it has options for a depfile, and asks for none")
         self.keyed += self.depfile_options
-        for path in filter(None, (self.output, self.depfile)):
-            special = path == "-" or (os.path.exists(path) and not os.path.isfile(path))
-            if special or path.startswith("/dev/std") or os.path.islink(path):
-                raise NotUnderstood(f"{path} is not a regular file")
-            if not os.access(os.path.dirname(path) or ".", os.W_OK):
+        written = [path for path in (self.output, self.depfile) if path]
+        for path in written:
+            _check_regular(path)
+            # Some tools write through a link, and others replace it.
+            if os.path.islink(path) or (os.path.exists(path) and os.stat(path).st_nlink > 1):
+                raise NotUnderstood(f"{path} is a link")
+            folder = os.path.dirname(path) or "."
+            if not all(os.access(p, os.W_OK) for p in (folder, *filter(os.path.exists, [path]))):
                 raise NotUnderstood(f"{path} cannot be written")
+        if len({*map(os.path.realpath, [self.source, *written])}) <= len(written):
+            raise NotUnderstood("it names one file for two purposes")
 
 
 def is_compile(words: Sequence[str]) -> bool:
@@ -238,52 +271,20 @@ def is_compile(words: Sequence[str]) -> bool:
     return any(a.role is Role.OTHER and a.words[0].endswith(_SOURCES) for a in parse(words))
 
 
-def _is_harmless(argument: Argument, for_nvcc: bool) -> bool:
-    """Whether the option's words are all that it adds to a compile."""
-    role, value, (first, *_) = argument
-    if role in (Role.DEFINE, Role.UNDEFINE):
-        return True
-    if role is Role.NAME:
-        return first.startswith("-x") and value.removeprefix("=") in _LANGUAGES
-    if role is Role.SDK_FOLDER:  # Keyed by its path. The search path shows the headers below it.
-        return "sysroot" in first and os.path.isabs(value)
-    if role in _PLAIN_ROLES:
-        return "native" not in value
-    if role is Role.TUNING:
-        words = re.split("[ ,=]", value)
-        files = {"-o", "--output-file", "-optf", "--options-file"} & {*words}
-        return first != "-mllvm" and not files and not any(map(_may_be_a_file, words))
-    name, _, value = first.partition("=")
-    if role is not Role.OTHER or name.endswith(("list", "file")) or _may_be_a_file(value):
-        return False
-    if first.startswith("-f") and first[2:].startswith(_SPECIAL_FEATURES):
-        return False
-    return bool(
-        re.fullmatch(_HOST_OPTIONS, first) or (for_nvcc and re.fullmatch(_NVCC_OPTIONS, first))
-    )
+def _check_regular(path: str) -> None:
+    """The file need not exist."""
+    special = path == "-" or (os.path.exists(path) and not os.path.isfile(path))
+    if special or path.startswith(("/dev/std", "/dev/fd/")):
+        raise NotUnderstood(f"{path} is not a regular file")
 
 
-def _may_be_a_file(word: str) -> bool:
-    return "/" in word or os.path.isfile(word)
-
-
-def _split(text: str) -> list[str]:
-    if "\\" in text.replace('\\"', ""):  # Each tool has its own rules for a backslash.
-        raise NotUnderstood("a list of options has a backslash")
+def _read_response_file(path: str) -> str:
+    _check_regular(path)  # Reading a pipe would leave nothing for the compiler.
     try:
-        return shlex.split(text)
-    except ValueError as error:
-        raise NotUnderstood(f"a list of options cannot be split: {error}") from None
-
-
-def _read_words(path: str) -> list[str]:
-    try:
-        if os.path.isfile(path):  # Reading a pipe would leave nothing for the compiler.
-            with open(path, "rb") as file:
-                return _split(os.fsdecode(file.read()))
+        with open(path, "rb") as file:
+            return os.fsdecode(file.read())
     except OSError:
-        pass
-    raise NotUnderstood(f"the response file {path} cannot be read")
+        raise NotUnderstood(f"the response file {path} cannot be read") from None
 
 
 def _working_folder(environ: Mapping[str, str]) -> str:

@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+from contextlib import suppress
 
 from kernelcache.errors import KernelCacheError
 from kernelcache.launcher.command import Command, NotUnderstood, is_compile
@@ -34,23 +35,14 @@ def nvcc() -> int:
     if _INSIDE in os.environ:
         return _fail("nvcc leads back to kernelcache-nvcc; set KERNELCACHE_NVCC to the real one")
     os.environ[_INSIDE] = "1"
-    return _launch(_find_nvcc(), sys.argv[1:], True)
+    from kernelcache.launcher.deepgemm import find_nvcc
 
-
-def _find_nvcc() -> str:
-    """KERNELCACHE_NVCC, or else where DeepGEMM looks. The result may name no file."""
-    if chosen := os.environ.get("KERNELCACHE_NVCC"):
-        return chosen
-    if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
-        return os.path.join(home, "bin", "nvcc")
-    paths = (
-        os.path.join(folder, "nvcc") for folder in (*os.get_exec_path(), "/usr/local/cuda/bin")
-    )
-    return next((path for path in paths if os.access(path, os.X_OK)), "nvcc")
+    return _launch(find_nvcc(os.environ), sys.argv[1:], True)
 
 
 def _launch(compiler: str, words: list[str], is_nvcc: bool) -> int:
     gc.disable()  # The process is short, and collecting is a tenth of its imports' time.
+    _restore_locale()
     try:
         return 0 if _serve(compiler, words, is_nvcc) else _hand_over(compiler, words)
     except KernelCacheError as error:
@@ -59,6 +51,16 @@ def _launch(compiler: str, words: list[str], is_nvcc: bool) -> int:
         return 130
     finally:
         gc.freeze()  # Python collects once more as it ends.
+
+
+def _restore_locale() -> None:
+    """Under the C locale Python sets LC_CTYPE as it starts, which changes gcc's quotation marks."""
+    with suppress(OSError), open("/proc/self/environ", "rb") as file:
+        given = dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0"))
+        if b"LC_CTYPE" in given:
+            os.environb[b"LC_CTYPE"] = given[b"LC_CTYPE"]
+        else:
+            os.environb.pop(b"LC_CTYPE", None)
 
 
 def _serve(compiler: str, words: list[str], is_nvcc: bool) -> bool:

@@ -1,54 +1,99 @@
-"""Which folders' paths are part of a compile's output, so that it must not be used after a move."""
+"""Which places a compile's results are tied to, so that they must not be used after a move.
+
+A search of the output cannot show that a path is absent, since a compiler may cut it up, hash it
+or compress it. So a folder is free to move only if its path is not in the preprocessed text either,
+and the compile has none of the other ways for a path to get in.
+"""
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 
+from kernelcache.adapters.toolchain import compilers
 from kernelcache.adapters.toolchain.arguments import words_of
+from kernelcache.adapters.toolchain.compilers import Tool
+from kernelcache.base.stamps import ABSENT
+from kernelcache.cache.action import Inputs
+from kernelcache.launcher import deepgemm
+from kernelcache.launcher.actions import OUTPUT, SOURCE
 from kernelcache.launcher.command import Command
+from kernelcache.launcher.running import Compiled
 
-# With these, the output holds paths, and may hold them compressed.
-_HIDES_PATHS = re.compile(r"-flto.*|.*code=.*lto_.*|-G|--device-debug|--?(generate-line-|line)info")
-_DEBUG = re.compile(r"-g(?!0$|z$|encode).*|--debug")
+# With these, the output or the messages hold paths in a form that no search finds.
+_HIDES_PATHS = re.compile(
+    r"-f(lto|sanitize|unique-internal|canon-prefix-map|diagnostics-absolute|message-length=[1-9]).*"
+    r"|.*code=.*lto_.*|-G|--device-debug|--?(generate-line-|line)info"
+)
+_BITCODE = (b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
+_DEBUG_SECTIONS = (b"debug_info", b"debug_line")
 # Unlike `__FILE__`, these leave no path in preprocessed text.
-_ASKS_FOR_PATHS = (b"source_location::current(", b"__builtin_FILE(")
+_ASKS_FOR_PATHS = re.compile(r"__builtin_(FILE|source_location)\b")
+# clang names a lambda after its file, whatever the prefix maps say.
+_ASKS_FOR_NAMES = re.compile(r"__PRETTY_FUNCTION__|FUNCSIG|__builtin_(source_loc|dump_struct)")
+# nvcc names what is private to a source after a hash of the source's real path.
+_MODULE_NAME = re.compile(rb"_[0-9a-f]{8}_\d+_")
 # Compilers write other characters as escapes, so a search ends at the first of them.
 _PLAIN_START = re.compile(r"[ !#-\[\]-~]*")
-_SAFE_FOR_NVCC = re.compile(r"[\w./+@-]+", re.ASCII)
 
 
-def pinned_roots(command: Command, contents: Iterable[bytes]) -> list[str]:
-    """`contents` are the output, and all else that shows what is in it."""
-    folders = command.absolute_folders()
-    words = words_of(command.options)
-    if any(map(_HIDES_PATHS.fullmatch, words)):
-        return list(folders)
-    pinned = set()
-    if any(map(_DEBUG.fullmatch, words)):
-        mapped = tuple(old for option, old, _ in command.prefix_maps if "macro" not in option)
-        pinned = {root for root, path in folders.items() if not f"{path}/".startswith(mapped)}
-    spellings = {root: _spellings(path) for root, path in folders.items()}
-    for content in contents:
-        if any(call in content for call in _ASKS_FOR_PATHS) and not command.prefix_maps:
-            return list(folders)
-        pinned |= {
-            root
-            for root in folders.keys() - pinned
-            if any(spelling in content for spelling in spellings[root])
-        }
-    return [root for root in folders if root in pinned]
+def held_places(
+    command: Command, tools: Sequence[Tool], compiled: Compiled, inputs: Inputs, said: str
+) -> list[str]:
+    """The names, as in `actions.places`. `said` is what a move cannot adjust of the messages."""
+    folders = {**command.absolute_folders(), **compilers.header_roots(tools)}
+    code = [path.read_bytes() for path in (compiled.output, *compiled.device_code)]
+    if _may_hold_any(command, tools[0], code, compiled.texts, inputs):
+        held = {*folders}
+    else:
+        texts = (text.encode("utf-8", "surrogateescape") for text in (*compiled.texts, said))
+        held = _found(folders, [*code, *texts])
+        if _has_debug_information(code[0]):
+            held |= _unmapped(folders, command, "debug")
+        if any(map(_ASKS_FOR_PATHS.search, compiled.texts)):
+            held |= {*folders} if command.is_nvcc else _unmapped(folders, command, "macro")
+    if command.is_nvcc and not deepgemm.is_kernel(command) and any(map(_MODULE_NAME.search, code)):
+        held.add(SOURCE)
+        # The name may also hold nvcc's process number, so that two such objects can be linked.
+        if b"__cudaRegisterLinkedBinary" in code[0]:
+            held.add(OUTPUT)
+    return sorted(held)
 
 
-def short_file_names(command: Command) -> list[str]:
-    """nvcc's options that make `__FILE__` in a cubin start from the folder that has the file.
+def _may_hold_any(
+    command: Command, host: Tool, code: Sequence[bytes], texts: Sequence[str], inputs: Inputs
+) -> bool:
+    """The output is asked as well as the options, since a wrapper may have added some."""
+    words, (output, *device_code) = words_of(command.options), code
+    is_cxx = not command.source.endswith(".c") or "++" in command.compiler or "c++" in str(words)
+    outside_roots = any(root == "/" and digest != ABSENT for root, _, digest in inputs.user)
+    return (
+        any(map(_HIDES_PATHS.fullmatch, words))
+        or output.startswith(_BITCODE)
+        or b".gnu.lto_" in output
+        or ("-gz" in words and _has_debug_information(output))
+        or any(map(_has_debug_information, device_code))
+        or (host.family == "clang" and is_cxx and any(map(_ASKS_FOR_NAMES.search, texts)))
+        or (outside_roots and bool(command.prefix_maps))  # The key has their effect on roots only.
+    )
 
-    DeepGEMM's assertions would otherwise tie each cubin to where the package is installed.
-    """
-    if command.suffix != ".cubin" or command.prefix_maps:
-        return []
-    folders = sorted({os.path.join(path, "") for path in command.absolute_folders().values()})
-    safe = filter(_SAFE_FOR_NVCC.fullmatch, folders)
-    return [f"-Xcompiler=-fmacro-prefix-map={folder}=" for folder in safe]
+
+def _has_debug_information(code: bytes) -> bool:
+    return any(section in code for section in _DEBUG_SECTIONS)
+
+
+def _unmapped(folders: Mapping[str, str], command: Command, kind: str) -> set[str]:
+    """The roots whose paths no prefix map of that kind, `debug` or `macro`, replaces."""
+    options = ("-ffile-prefix-map", f"-f{kind}-prefix-map")
+    mapped = tuple(old for option, old, _ in command.prefix_maps if option in options)
+    return {root for root, path in folders.items() if not f"{path}/".startswith(mapped)}
+
+
+def _found(folders: Mapping[str, str], contents: Sequence[bytes]) -> set[str]:
+    return {
+        root
+        for root, folder in folders.items()
+        if any(spelling in content for spelling in _spellings(folder) for content in contents)
+    }
 
 
 def _spellings(folder: str) -> set[bytes]:

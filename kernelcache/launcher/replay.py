@@ -1,36 +1,102 @@
-"""Doing what a compile did, from its entry: the output, the depfile and the messages.
-
-Besides the output, an entry has the file `REPLAY`, which is JSON:
-
-    folders         the absolute folder of each root, at the time of the compile
-    stdout, stderr  what the compiler printed
-    depfile         the depfile's text, and `targets`, the targets that it has
-    prerequisites   the depfile's files, as [root, path]; with an empty root, the path is all
-"""
+"""Doing what a compile did, from its entry: the output, the depfile and the messages."""
 
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
-from kernelcache.launcher.command import Command
-from kernelcache.store import files
+from kernelcache.launcher.command import Command, NotUnderstood
+from kernelcache.store.inputs import InputSet
 
 REPLAY = "replay"
+"""The name of the entry's file that holds a `Replay`, as JSON."""
+
+# A message's location starts a line, or follows a blank or a colour code.
+_LOCATION = r"(?m)(?:^|(?<=\s)|(?<=\x1b\[K)|(?<=\x1b\[\dm))(?:{})(?=[:(])"
 
 
-def replay(
-    command: Command, output: Iterable[bytes], replay_file: bytes, system_roots: Mapping[str, str]
-) -> None:
-    """Prints nothing unless all files are in place. Raises OSError, and what `output` raises."""
-    saved = json.loads(replay_file)
-    folders = {**command.absolute_folders(), **system_roots}
-    files.write_atomically(command.output, output)
-    if command.depfile:
-        files.write_atomically(command.depfile, [os.fsencode(_depfile(saved, command, folders))])
-    moves = {old: folders.get(root, old) for root, old in saved["folders"].items()}
-    say(_moved(saved["stdout"], moves), _moved(saved["stderr"], moves))
+@dataclass
+class Replay:
+    """All that a compile gave, besides its output."""
+
+    folders: dict[str, str]
+    """The absolute folder of each root, at the time of the compile."""
+    stdout: str
+    stderr: str
+    depfile: str
+    targets: Sequence[tuple[str, bool]]
+    prerequisites: Sequence[tuple[str, str]]
+    """The depfile's files, each as a root and a path. With an empty root, the path is all."""
+
+    @staticmethod
+    def decode(data: bytes) -> "Replay":
+        return Replay(**json.loads(data))
+
+    def encode(self) -> str:
+        return json.dumps(vars(self))
+
+    def play(
+        self, command: Command, output: Iterable[bytes], folders: Mapping[str, str], read: InputSet
+    ) -> None:
+        """`folders` are the roots as they are now, and `read` the user's files below them.
+
+        Prints nothing unless all files are in place. Raises NotUnderstood, OSError, and what
+        `output` raises.
+        """
+
+        def moved(places: Sequence[tuple[str, str]]) -> str:
+            if len(paths := {os.path.join(folders[root], path) for root, path in places}) > 1:
+                raise NotUnderstood("a file in its messages may now have either of two paths")
+            return paths.pop()
+
+        said = [self._relocated(text, read, moved) for text in (self.stdout, self.stderr)]
+        write_output(command.output, output)
+        if command.depfile:
+            Path(command.depfile).write_bytes(os.fsencode(self._depfile(command, folders)))
+        say(*said)
+
+    def without_locations(self, read: InputSet) -> str:
+        """The messages, without the paths that `play` adjusts."""
+        return self._relocated(self.stdout + self.stderr, read, lambda places: "")
+
+    def _relocated(
+        self, text: str, read: InputSet, new: Callable[[Sequence[tuple[str, str]]], str]
+    ) -> str:
+        places: dict[str, list[tuple[str, str]]] = {}
+        for root, path, digest in read if text else ():
+            folder = self.folders.get(root)
+            if digest and folder and (old := os.path.join(folder, path)) in text:
+                places.setdefault(old, []).append((root, path))
+        if not places:
+            return text
+        locations = _LOCATION.format("|".join(map(re.escape, places)))
+        return re.sub(locations, lambda match: new(places[match[0]]), text)
+
+    def _depfile(self, command: Command, folders: Mapping[str, str]) -> str:
+        if self.folders == folders and list(map(tuple, self.targets)) == command.targets:
+            return self.depfile
+        # A machine with no compiler has none of its headers, and make fails on an absent file.
+        paths = dict.fromkeys(
+            _quoted(os.path.join(folders[root], path) if root else path)
+            for root, path in self.prerequisites
+            if not root or root in folders
+        )
+        targets = " ".join(_quoted(name) if quote else name for name, quote in command.targets)
+        phony = [f"{path}:\n" for path in paths][1:] if "-MP" in command.depfile_options else []
+        return "".join([" \\\n ".join([f"{targets}:", *paths]), "\n", *phony])
+
+
+def write_output(path: str, chunks: Iterable[bytes]) -> None:
+    """Whole or not at all, with the permissions that a compiler gives a new file."""
+    staged = Path(path).with_name(f".kc{os.urandom(8).hex()}.tmp")
+    try:
+        with staged.open("xb") as file:
+            file.writelines(chunks)
+        staged.replace(path)
+    finally:
+        staged.unlink(missing_ok=True)
 
 
 def say(stdout: str, stderr: str) -> None:
@@ -38,27 +104,6 @@ def say(stdout: str, stderr: str) -> None:
         if text:
             with open(descriptor, "wb", closefd=False) as stream:
                 stream.write(os.fsencode(text))
-
-
-def _moved(text: str, moves: Mapping[str, str]) -> str:
-    if not text or all(old == new for old, new in moves.items()):
-        return text
-    olds = "|".join(map(re.escape, sorted(moves, key=len, reverse=True)))
-    return re.sub(rf"(?<![\w./-])({olds})(?![\w.-])", lambda match: moves[match[0]], text)
-
-
-def _depfile(saved: dict[str, Any], command: Command, folders: Mapping[str, str]) -> str:
-    if saved["folders"] == folders and saved["targets"] == list(map(list, command.targets)):
-        return str(saved["depfile"])
-    # A machine with no compiler has none of its headers, and make fails on a file that is absent.
-    paths = dict.fromkeys(
-        _quoted(os.path.join(folders[root], path) if root else path)
-        for root, path in saved["prerequisites"]
-        if not root or root in folders
-    )
-    targets = " ".join(_quoted(name) if quote else name for name, quote in command.targets)
-    phony = [f"{path}:\n" for path in paths][1:] if "-MP" in command.depfile_options else []
-    return "".join([" \\\n ".join([f"{targets}:", *paths]), "\n", *phony])
 
 
 def _quoted(path: str) -> str:

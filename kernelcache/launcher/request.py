@@ -1,7 +1,6 @@
 """What a command asks of the cache, as far as that is known without a compiler."""
 
 import os
-import shlex
 from collections.abc import Mapping
 
 from kernelcache.base.hashes import join
@@ -9,8 +8,6 @@ from kernelcache.base.stamps import hash_file
 from kernelcache.launcher.command import CWD, Command, NotUnderstood
 
 BACKEND = "launcher"
-PINNED = "the paths that it holds"
-"""In an entry's ABI: `ROOT=FOLDER` for each folder whose path is part of the output."""
 
 
 class Request:
@@ -39,10 +36,3 @@ class Request:
         first = {path: root for root, path in reversed(list(others.items()))}
         pairs = ((root, first.get(path, root)) for root, path in self._searched.items())
         return " ".join(f"{root}={other}" for root, other in pairs if other != root)
-
-    def pin(self, roots: list[str]) -> str:
-        """The value of PINNED for an output that holds the paths of these roots."""
-        return join([f"{root}={self.folders[root]}" for root in roots])
-
-    def is_in_place(self, pinned: str) -> bool:
-        return {*shlex.split(pinned)} <= {f"{root}={path}" for root, path in self.folders.items()}

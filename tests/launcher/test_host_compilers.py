@@ -11,7 +11,15 @@ import pytest
 
 from kernelcache.adapters.toolchain.reports import parse_depfile
 from kernelcache.base.stamps import SETTLE_NS
-from tests.support import CountingCompiler, cli, cli_json, environment, need_program, write
+from tests.support import (
+    CountingCompiler,
+    cli,
+    cli_json,
+    environment,
+    need_program,
+    run_python,
+    write,
+)
 
 SOURCE = '#include <stddef.h>\n#include "value.h"\nint f(void) { int unused; return VALUE; }\n'
 
@@ -106,6 +114,9 @@ def test_a_damaged_entry_is_compiled_again(launch, tmp_path, root):
         ("int length(void) { return __builtin_strlen(__builtin_FILE()); }", (), 2),
         ("", ("-g",), 2),
         ("", ("-g", "-gz"), 2),
+        ("", ("-g", "-grecord-gcc-switches", "-g0"), 1),
+        ("", ("-fdiagnostics-color=always",), 1),
+        ('void g(void) { puts(""); }', ("-std=c99", "-fdiagnostics-parseable-fixits"), 2),
         ("const char* name = __FILE__;", ("-g", "-ffile-prefix-map={}=."), 1),
     ],
 )
@@ -121,7 +132,7 @@ def test_failures_and_other_commands_are_the_compilers_own(launch, tmp_path):
     assert "bad.c:1:" in launch("gcc", "-c", "bad.c", cwd=tmp_path, status=1).stderr
     write(tmp_path / "main.c", "int main() { return 7; }")
     done = launch("gcc", "main.c", "-o", "main", cwd=tmp_path, KERNELCACHE_ON_MISS="error")
-    assert "gcc compiles outside the cache" in done.stderr
+    assert "outside kernelcache: gcc, because" in done.stderr
     assert subprocess.run([tmp_path / "main"]).returncode == 7
     assert "Free Software" in launch("gcc", "--version", cwd=tmp_path).stdout
     assert "cannot run absent" in launch("absent", "x.o", cwd=tmp_path, status=127).stderr
@@ -144,18 +155,81 @@ def test_the_report_has_each_hit_and_each_compile_outside_the_cache(launch, tmp_
 def test_what_cannot_be_stored_is_still_compiled(launch, tmp_path):
     folder = project(tmp_path / "p", SOURCE + "const char* day = __DATE__;")
     assert [check(launch, folder) for _ in range(2)] == [(1, 0), (2, 0)]
+    pasted = "#define JOIN(a, b) a##b\nconst char* day = JOIN(__DA, TE__);"
+    write(folder / "src/a.c", SOURCE + pasted)
+    assert [check(launch, folder) for _ in range(2)] == [(3, 0), (4, 0)]
     write(folder / "src/a.c", SOURCE)
     done = launch(*words(folder), cwd=folder / "build", KERNELCACHE_DIR=f"{os.devnull}/cache")
     assert "built but not stored" in done.stderr and (folder / "build/a.o").exists()
 
 
 @pytest.mark.slow
-def test_a_header_that_changes_during_the_compile_is_not_stored(launch, tmp_path):
-    folder = project(tmp_path / "p")
-    edit = f"echo '#define VALUE 2' > {folder}/second/value.h"
-    compiler = CountingCompiler(tmp_path / "bin", shutil.which("gcc"), after=edit)
+@pytest.mark.parametrize(
+    ("when", "change"),
+    [
+        ("after", "echo '#define VALUE 2' > first/value.h"),
+        ("after", "rm first/value.h"),
+        ("before", "rm first/value.h"),
+        ("after", "rm second/probed.h"),
+        ("after", "rm -r second/inner"),
+        ("after", "rm second/inner/probed.h"),
+    ],
+)
+def test_a_header_that_changes_during_the_compile_is_not_stored(launch, tmp_path, when, change):
+    probes = '#if __has_include("probed.h") && __has_include("inner/probed.h")\nint a;\n#endif\n'
+    folder = project(tmp_path / "p", SOURCE + probes)
+    for name in ("first/value.h", "second/probed.h", "second/inner/probed.h"):
+        write(folder / name, "#define VALUE 3\n")
+    around = {when: f"(cd {folder}; {change})"}
+    compiler = CountingCompiler(tmp_path / "bin", shutil.which("gcc"), **around)
     launch(*words(folder, compiler=compiler.path), cwd=folder / "build")
     assert compiler.compiles == 1 and cli_json("ls") == []
+
+
+def test_what_others_write_to_the_output_is_not_stored(launch, tmp_path):
+    folder = project(tmp_path / "p", SOURCE + '#if __has_include("none.h")\n#endif\n')
+    other = f"echo other | tee a.o > {folder}/src/b.o"
+    compiler = CountingCompiler(tmp_path / "bin", shutil.which("gcc"), after=other)
+    for _ in range(2):
+        launch(*words(folder, compiler=compiler.path), cwd=folder / "build")
+        assert (folder / "build/a.o").read_bytes() != b"other\n"
+    assert launch.counts == (1, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("real", "added"),
+    [("gcc", "-fstack-usage"), ("gcc", "-MD"), ("clang", "-frecord-command-line")],
+)
+def test_a_wrappers_own_results_are_kept(launch, tmp_path, real, added):
+    wrapper = write(tmp_path / "cc", f'#!/bin/sh\nexec {need_program(real)} {added} "$@"\n', 0o755)
+    folder = project(tmp_path / "p")
+    assert [check(launch, folder, compiler=wrapper) for _ in range(2)] == [(0, 0), (0, 0)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "text", "reason"),
+    [
+        ((), "", None),
+        (("-fdebug-prefix-map=/a=b",), "", "a path that it holds"),
+        ((), "// No incbin is hidden here, but one might be.\n", "a file or a path"),
+    ],
+)
+def test_an_entry_of_0_2_is_compiled_again_once_if_it_may_be_wrong(
+    launch, tmp_path, flags, text, reason
+):
+    folder = project(tmp_path / "p", SOURCE + text)
+    unmarked = """
+        from kernelcache.launcher.main import cc
+        from kernelcache.migrations.launcher import MARK
+        MARK.clear()
+        sys.exit(cc())
+    """
+    run_python(unmarked, *words(folder, *flags), cwd=folder / "build")
+    said = launch(*words(folder, *flags), cwd=folder / "build", KERNELCACHE_ON_MISS="warn").stderr
+    assert reason in said if reason else "not cached" not in said
+    assert check(launch, folder, *flags) == ((2, 1) if reason else (1, 2))
 
 
 @pytest.mark.slow

@@ -96,16 +96,27 @@ def test_nvcc_sees_each_pass_and_its_variables(launch, tmp_path, nvcc):
 
 
 def test_a_cubin_is_nvccs_own_and_compressed_device_code_keeps_its_path(launch, tmp_path, nvcc):
-    plain = write(tmp_path / "k.cu", "__global__ void k(int* p) { *p = 1; }")
+    plain = write(tmp_path / "k.cu", "__global__ void k(const char** p) { *p = __FILE__; }")
     launch(nvcc, "-cubin", plain, "-o", "ours.cubin", cwd=tmp_path)
     subprocess.run([nvcc, "-cubin", plain, "-o", tmp_path / "theirs.cubin"], check=True)
     assert (tmp_path / "ours.cubin").read_bytes() == (tmp_path / "theirs.cubin").read_bytes()
 
-    text = "__global__ void k(const char** p) { *p = __FILE__; }"
-    old, new = (write(tmp_path / name / "k.cu", text) for name in ("old", "new"))
+    old, new = (write(tmp_path / name / "k.cu", plain.read_text()) for name in ("old", "new"))
     launch(nvcc, "-c", old, cwd=tmp_path)
     done = launch(nvcc, "-c", new, cwd=tmp_path, status=1, KERNELCACHE_ON_MISS="error")
     assert str(old.parent) in done.stderr
+
+
+def test_relocatable_objects_of_one_text_can_be_linked_together(launch, tmp_path, nvcc):
+    text = "namespace { __global__ void k() {} struct A { A() { k<<<1, 1>>>(); } } a; }"
+    objects = [tmp_path / name for name in ("one/k.o", "two/k.o", "two/again.o")]
+    for output in (*objects, objects[0]):
+        folder = write(output.with_name("k.cu"), text).parent
+        launch(nvcc, "-dc", "k.cu", "-MMD", "-o", output.name, cwd=folder)
+        assert output.with_suffix(".d").read_text().startswith(f"{output.name} : k.cu")
+    assert launch.counts == (3, 1)
+    main = write(tmp_path / "main.cpp", "int main() {}")
+    subprocess.run([nvcc, *objects, main, "-o", tmp_path / "main"], check=True)
 
 
 def test_an_nvcc_that_is_the_launcher_is_an_error(launch, tmp_path):

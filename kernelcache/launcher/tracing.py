@@ -1,0 +1,105 @@
+"""The inputs of one compile: the files that it read, and the places where it found none."""
+
+import os
+import re
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+from kernelcache.adapters.toolchain import assembler
+from kernelcache.adapters.toolchain.arguments import macros, words_of
+from kernelcache.adapters.toolchain.headers import SearchPath, Text, trace_headers
+from kernelcache.adapters.toolchain.input_recorder import InputRecorder, Place
+from kernelcache.base.stamps import Stamps
+from kernelcache.cache.action import Inputs
+from kernelcache.launcher.command import CWD, NotUnderstood
+from kernelcache.launcher.request import Request
+from kernelcache.launcher.running import Compiled, read_text
+
+# What `__DATE__`, `__TIME__` and `__TIMESTAMP__` expand to.
+_CLOCK = r'"(?:\w{3} \w{3} [ \d]\d )?(?:\w{3} [ \d]\d|\d\d:\d\d:\d\d)(?: \d{4})?"'
+
+
+class Trace:
+    """Make one before the compiler starts, and call `inputs` when it has ended."""
+
+    def __init__(self, request: Request, system_roots: Mapping[str, str], stamps: Stamps) -> None:
+        self._command, self._user_roots = request.command, request.folders
+        self._system_roots = system_roots
+        self._started = time.time_ns()
+        self._recorder = InputRecorder(stamps, request.folders, system_roots, None, self._started)
+        self._listings: dict[str, list[str]] = {}
+        """What the command's folders held at the start. A build keeps writing to some of them."""
+        for folder in map(os.path.realpath, request.folders.values()):
+            with suppress(OSError):
+                above = _nearest_folder(folder)[0]
+                self._listings[above] = os.listdir(above)
+
+    def inputs(self, compiled: Compiled) -> Inputs:
+        """Raises OSError."""
+        command, recorder = self._command, self._recorder
+        try:
+            unchanged = command.keyed == command.read_again().keyed
+        except NotUnderstood:
+            unchanged = False
+        if not unchanged:
+            recorder.refuse("a response file or a folder changed during the build")
+        self._note_headers(compiled)
+        if any(map(assembler.reads_a_file, compiled.texts)):
+            recorder.refuse(f"the source or a header {assembler.READS_A_FILE}")
+        if times := {found for text in compiled.texts for found in re.findall(_CLOCK, text)}:
+            written = "".join([*map(read_text, recorder.paths()), *words_of(command.options)])
+            if any(found not in written for found in times):
+                recorder.refuse("a macro uses the date or time, which differs on every build")
+        return recorder.finish()
+
+    def _note_headers(self, compiled: Compiled) -> None:
+        command, recorder, listed = self._command, self._recorder, compiled.search
+        if listed is None or not compiled.read or not compiled.texts:
+            recorder.refuse(f"{command.compiler} gave no sure report of the headers that it read")
+            return
+        name, options = os.path.basename(command.source), command.options
+        recorder.note((command.source_root, name))
+        for root, header in command.forced:  # clang takes this file in the header's place.
+            recorder.note(place := (root, f"{header}.pch"))
+            if os.path.exists(path := recorder.path(place)):
+                recorder.refuse(f"{path} is a precompiled header whose inputs are unknown")
+        forced = [*command.forced, *[(CWD, "cuda_runtime.h")] * command.is_nvcc]
+        texts = [
+            Text(name, read_text(command.source), (command.source_root, "")),
+            Text("a flag or define", " ".join(words_of(options))),
+            *(Text("a flag", f'#include "{header}"', (root, "")) for root, header in forced),
+        ]
+        search = SearchPath(
+            angle=list(map(self._folder_place, listed.angle)),
+            quote=list(map(self._folder_place, listed.quote)),
+            missing=list(map(self._folder_place, listed.missing)),
+        )
+        read = list(map(command.path, compiled.read))
+        self._refuse_if_removed(trace_headers(recorder, texts, search, read, macros(options)))
+
+    def _refuse_if_removed(self, probed: Iterable[Place]) -> None:
+        """gcc does not report a header that `__has_include` found and that it did not read."""
+        for path in map(self._recorder.path, filter(self._recorder.is_user, probed)):
+            folder, name = _nearest_folder(path)
+            changed = name and os.stat(folder).st_ctime_ns >= self._started
+            if changed and name in self._listings.get(os.path.realpath(folder), [name]):
+                self._recorder.refuse(f"{path} may have been removed during the build")
+
+    def _folder_place(self, folder: str) -> Place:
+        """The root behind a folder that the compiler printed."""
+        command = self._command
+        real = os.path.realpath(command.path(folder))
+        named = {r: p for r, p in self._user_roots.items() if r not in (CWD, command.source_root)}
+        for root, path in {**self._system_roots, **named}.items():
+            if os.path.realpath(path) == real:
+                return (root, "")
+        return (folder, "") if os.path.isabs(folder) else (CWD, folder)
+
+
+def _nearest_folder(path: str) -> tuple[str, str]:
+    """The longest start of `path` that exists, and the name after it."""
+    name = ""
+    while not os.path.exists(path):
+        path, name = os.path.split(path)
+    return path, name

@@ -1,0 +1,122 @@
+"""Over random options, edits and moves, the launcher does exactly what the compiler alone does."""
+
+import os
+import random
+import shutil
+import subprocess
+
+import pytest
+
+from kernelcache.adapters.toolchain.reports import parse_depfile
+from tests.support import environment, need_program, write
+
+HASH = "constexpr unsigned hash(const char* s) { return *s ? *s + 31 * hash(s + 1) : 0; }\n"
+FOLDED = HASH + "constexpr unsigned folded = hash(TEXT); unsigned id() { return folded; }"
+SOURCES = [
+    "",
+    "void warns() { int unused; }",
+    '#warning "of the preprocessor"',
+    "const char* name = __FILE__;",
+    '#pragma message("in " __FILE__)',
+    FOLDED.replace("TEXT", "__builtin_FILE ()"),
+    f"template <class T> constexpr auto type(T) {{ return __PRETTY_FUNCTION__; }}\n"
+    f"auto lambda = [] {{}};\n{FOLDED.replace('TEXT', 'type(lambda)')}",
+    '#if __has_include("optional.h")\nint optional;\n#endif',
+    '#define D(a, b) "." #a #b\nasm(".data\\n" D(inc, bin) " \\"../data\\"\\n.text");',
+    'static_assert(VALUE % 2, "fails after an edit");',
+]
+OPTIONS = [
+    *("-O2", "-Wall", "-Wall -Werror", "-Wall -fdiagnostics-color=always", "@../flags"),
+    *("-g", "-g -gz", "-g -g0", "-g -grecord-gcc-switches", "-frecord-gcc-switches"),
+    *("-g -ffile-prefix-map={}=.", "-g -fdebug-prefix-map={}=.", "-fmacro-prefix-map={}=."),
+    *("-flto -frandom-seed=1", "-fsanitize=undefined", "-fstack-usage", "-Wp,-MMD,other.d"),
+    *("-MD", "-MMD -MP", "-MD -MF named.d -MT target", "-include optional.h", "-I{}"),
+    *("-isystem ../second", "-Wmissing-include-dirs -I{}/absent"),
+]
+VARIABLES = [{"LC_ALL": "C"}, {"LANG": "C"}, {"LANG": "C.UTF-8"}, {"GCC_COLORS": "warning=32"}]
+
+
+class Project:
+    def __init__(self, folder, rng, source):
+        self.folder, self.rng, self.output = folder, rng, "a.o"
+        self.options = " ".join(rng.sample(OPTIONS, rng.randint(1, 3))).split()
+        self.base = rng.choice(["{}", "{}", ".."])
+        self.variables = {"LC_ALL": None, "LC_CTYPE": None}
+        write(folder / "src/a.cpp", f'#include "value.h"\nint f() {{ return VALUE; }}\n{source}\n')
+        write(folder / "second/value.h", "#define VALUE 1\ninline void g() { int spare; }\n")
+        write(folder / "second/optional.h", "")
+        write(folder / "flags", "-DLISTED=1")
+        write(folder / "data", "1")
+        for name in ("first", "build"):
+            (folder / name).mkdir()
+
+    def move(self):
+        name = self.folder.name + self.rng.choice(["x", " y", "é"])
+        self.folder = self.folder.rename(self.folder.with_name(name))
+
+    def edit(self):
+        number = self.rng.randint(2, 9)
+        header = self.rng.choice(["src", "first", "second"])
+        if self.rng.random() < 0.5:
+            write(self.folder / header / "value.h", f"#define VALUE {number}\n")
+        write(self.folder / "data", str(number))
+
+    def edit_options(self):
+        write(self.folder / "flags", "-O1 -Wall")
+        (self.folder / "absent").mkdir(exist_ok=True)
+        (self.folder / "second/optional.h").unlink(missing_ok=True)
+
+    def rename_output(self):
+        self.output = self.rng.choice(["b.o", "c d.obj"])
+
+    def set_variable(self):
+        self.variables |= self.rng.choice(VARIABLES)
+
+    def results(self, *start):
+        """The status, the messages and all files that the command leaves."""
+        shutil.rmtree(build := self.folder / "build")
+        write(build / self.output, "from an earlier build")
+        search = [f"-I{self.base}/{name}" for name in ("first", "second")]
+        words = ["-std=c++17", *search, *self.options, "-c", f"{self.base}/src/a.cpp"]
+        done = subprocess.run(
+            [*start, *(word.format(self.folder) for word in words), "-o", self.output],
+            cwd=build,
+            env=environment(**self.variables),
+            capture_output=True,
+        )
+        files = {path.name: (path.stat().st_mode, content(path)) for path in build.iterdir()}
+        return done.returncode, done.stdout, done.stderr, files
+
+
+def content(path):
+    """A depfile's lines may be wrapped elsewhere, and a path in it spelled in another way."""
+    if path.suffix != ".d":
+        return path.read_bytes()
+    text = path.read_text()
+    files = [os.path.realpath(path.parent / name) for name in parse_depfile(text)]
+    return text.partition(":")[0], list(dict.fromkeys(files)), ":\n" in text.partition(":")[2]
+
+
+@pytest.mark.parametrize(
+    ("compiler", "seed"),
+    [
+        ("g++", 1),
+        pytest.param("g++", 2, marks=pytest.mark.slow),
+        pytest.param("clang++", 3, marks=pytest.mark.slow),
+    ],
+)
+def test_every_result_is_the_compilers_own(launch, tmp_path, compiler, seed):
+    need_program(compiler)
+    rng = random.Random(seed)
+    for number, source in enumerate(SOURCES):
+        project = Project(tmp_path / f"project{number}", rng, source)
+        others = [project.edit, project.edit_options, project.rename_output, project.set_variable]
+        story = [source, project.base, project.options]
+        for change in (None, project.move, *rng.sample(others, 2)):
+            if change:
+                change()
+                story.append(change.__name__)
+            ours = project.results(launch.folder / "kernelcache-cc", compiler)
+            assert ours == project.results(compiler), story
+    builds, hits = launch.counts
+    assert builds and hits >= 3
