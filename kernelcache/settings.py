@@ -17,7 +17,7 @@ import platformdirs  # Some 5 ms of each start.
 
 from kernelcache.base.messages import suggest
 from kernelcache.base.quantities import parse_duration, parse_size
-from kernelcache.base.text import decode
+from kernelcache.base.text import from_utf8
 from kernelcache.errors import SpecError
 
 log = logging.getLogger("kernelcache")
@@ -48,6 +48,7 @@ class Settings:
     ship_sources: bool = False
     precompile_headers: bool = True
     tag: str | None = None
+    verbose: bool = False
 
     # The rest are no settings, but facts about how these were given.
     root_is_default: bool = False
@@ -242,7 +243,9 @@ _PARSERS: dict[str, Callable[[object, Path], Any]] = {
     "ship_sources": _flag,
     "precompile_headers": _flag,
     "tag": _optional(lambda value, base: parse_tag(value)),
+    "verbose": _flag,
 }
+NAMES = tuple(_PARSERS)
 # For these, an empty variable is a value. For the others it is as good as unset.
 _MAY_BE_EMPTY = ("layers", "trusted_dirs", "remote", "record", "tag", *_KEYS)
 # `kernelcache run` sets these for its command.
@@ -328,13 +331,16 @@ def _read(config: Path, *, named: bool) -> dict[str, object]:
         return {}
     if str(config) == os.devnull:  # Every child comes here, and need not import a parser.
         return {}
-    return {name.lower().replace("-", "_"): value for name, value in read_toml(config).items()}
+    values = {name.lower().replace("-", "_"): value for name, value in read_toml(config).items()}
+    if "max_size" in values:  # People write this file, so a number in it is judged as text is.
+        values["max_size"] = str(values["max_size"])
+    return values
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     import tomllib
 
     try:
-        return tomllib.loads(decode(path.read_bytes()))
+        return tomllib.loads(from_utf8(path.read_bytes()))
     except (OSError, ValueError, RecursionError) as error:
         raise SpecError(f"cannot read {path}: {error}") from None

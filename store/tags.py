@@ -1,16 +1,22 @@
 """Tags: named sets of entries. `tags/NAME.tag` has a line `REQUEST KEY` for each entry of the set.
 
 Processes append to it with no lock. A line stays when its entry is evicted, so that shipping the
-set can tell that it is no longer whole.
+set can tell that it is no longer whole. Beside it may be:
+
+    NAME.used       the same lines, for what the runs since the last push have used
+    NAME.pushed     empty; the next run starts NAME.used afresh
+    HASH.KEY.lost   empty; a full disk had no room for this entry's line
 """
 
+import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
-from kernelcache.base.hashes import Key, RequestId
+from kernelcache.base.hashes import Key, RequestId, digest
+from kernelcache.base.stamps import stamp
 from kernelcache.store import files
 from kernelcache.store.disk import Store
 from kernelcache.store.records import Record
@@ -29,21 +35,99 @@ class Member(NamedTuple):
         return cls(record.request, record.key)
 
 
+class Summary(NamedTuple):
+    name: str
+    entries: int
+    missing: int
+    """How many of its entries are not there."""
+    size: int
+    changed: float
+    """When it was last added to; in a remote, last pushed."""
+
+    @classmethod
+    def of(cls, name: str, records: Sequence[Record | None], changed: float) -> "Summary":
+        blobs = {blob for record in records if record for blob in record.blobs}
+        return cls(name, len(records), records.count(None), sum(b.size for b in blobs), changed)
+
+
+def summaries(stores: Sequence[Store]) -> list[Summary]:
+    """The tags of a root and its layers, any of which may hold a tag's entry."""
+    found = []
+    for tag in sorted({name for store in stores for name in names(store)}):
+        listed = set().union(*(members(store, tag) for store in stores))
+        records = [next(filter(None, (s.find(*each) for s in stores)), None) for each in listed]
+        records += [None] * sum(len(unlisted(store, tag)) for store in stores)
+        changed = max((stamp(_path(store, tag)) or (0, 0, 0))[2] for store in stores)
+        found.append(Summary.of(tag, records, changed / 1e9))
+    return found
+
+
 def names(store: Store) -> list[str]:
     return sorted(unquote(file.name[:-4]) for file in files.children(store.tags, _FILE_NAME))
 
 
 def members(store: Store, tag: str) -> set[Member]:
-    with suppress(FileNotFoundError, NotADirectoryError):
-        lines = _LINE.findall(files.read(_path(store, tag), _MAX_BYTES))
-        return {Member(request.decode(), key.decode()) for request, key in lines}
-    return set()
+    return _read(_path(store, tag)) or set()
+
+
+def used(store: Store, tag: str) -> set[Member] | None:
+    """The members that the runs since the last push have used; None if there was never a run."""
+    found = _read(_path(store, tag, "used"))
+    return found and found & members(store, tag)
 
 
 def add(store: Store, tag: str, new: Iterable[Member]) -> None:
-    store.prepare()
-    files.make_folders(store.tags)
-    files.append(_path(store, tag), "".join(f"{request} {key}\n" for request, key in new).encode())
+    """For entries that have arrived."""
+    Adder(store, tag, by_run=False).add(set(new))
+
+
+class Adder:
+    """Adds to a tag, whose lists it reads only once. Raises OSError."""
+
+    def __init__(self, store: Store, tag: str, *, by_run: bool) -> None:
+        self._store, self._tag = store, tag
+        paths = [_path(store, tag)]
+        if by_run or os.path.exists(_path(store, tag, "used")):
+            paths.append(_path(store, tag, "used"))
+        self._listed = {path: _read(path) for path in paths}
+        self._unlisted = unlisted(store, tag)
+
+    def add(self, new: set[Member]) -> None:
+        for path, listed in self._listed.items():
+            if listed is None or not new <= listed:
+                self._store.prepare()
+                files.make_folders(self._store.tags)
+                lines = (f"{request} {key}\n" for request, key in new.difference(listed or ()))
+                files.append(path, "".join(lines).encode())
+                self._listed[path] = listed = listed or set()
+                listed |= new
+        for key in self._unlisted.intersection(member.key for member in new):
+            files.discard(_lost_path(self._store, self._tag, key))
+
+
+def begin_run(store: Store, tag: str) -> None:
+    """From here on the tag exists, even if the run uses no entry."""
+    if os.path.exists(pushed := _path(store, tag, "pushed")):
+        files.discard(_path(store, tag, "used"))
+        files.discard(pushed)
+    Adder(store, tag, by_run=True).add(set())
+
+
+def note_pushed(store: Store, tag: str) -> None:
+    with suppress(OSError):
+        files.append(_path(store, tag, "pushed"), b"")
+
+
+def note_unlisted(store: Store, tag: str, member: Member) -> None:
+    """For when adding has failed. An empty file takes no room."""
+    with suppress(OSError):
+        files.append(_lost_path(store, tag, member.key), b"")
+
+
+def unlisted(store: Store, tag: str) -> set[str]:
+    """The keys of entries that were used under the tag, and could not be added to it."""
+    name = re.compile(rf"{digest({'tag': tag})}\.\w+\.lost")
+    return {file.name.split(".")[1] for file in files.children(store.tags, name)}
 
 
 def supersede(store: Store, old: Member, new: Member) -> None:
@@ -66,8 +150,22 @@ def _overwrite(store: Store, tag: str, texts: Mapping[Member, str]) -> None:
 
 
 def remove(store: Store, tag: str) -> None:
-    files.discard(_path(store, tag))
+    for ending in ("tag", "used", "pushed"):
+        files.discard(_path(store, tag, ending))
+    for key in unlisted(store, tag):
+        files.discard(_lost_path(store, tag, key))
 
 
-def _path(store: Store, tag: str) -> str:
-    return f"{store.tags}/{quote(tag, safe='')}.tag"
+def _read(path: str) -> set[Member] | None:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        lines = _LINE.findall(files.read(path, _MAX_BYTES))
+        return {Member(request.decode(), key.decode()) for request, key in lines}
+    return None
+
+
+def _path(store: Store, tag: str, ending: str = "tag") -> str:
+    return f"{store.tags}/{quote(tag, safe='')}.{ending}"
+
+
+def _lost_path(store: Store, tag: str, key: str) -> str:
+    return f"{store.tags}/{digest({'tag': tag})}.{key}.lost"

@@ -1,6 +1,6 @@
 """A bundle: entries as one gzip-compressed tar stream. Its members are plain files, in this order:
 
-    kernelcache-bundle.json   {"format": 1, "entries": COUNT}
+    kernelcache-bundle.json   {"format": 1, "entries": COUNT}, and "tag": NAME if it holds a tag
     records/KEY.json          an envelope for each entry, by key
     blobs/NAME                each blob that they name, once, by name
 
@@ -17,7 +17,8 @@ import tarfile
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from itertools import chain
 from typing import IO, NamedTuple, Protocol
 
@@ -26,7 +27,8 @@ from kernelcache.errors import StoreError
 from kernelcache.remote import envelope
 from kernelcache.remote.envelope import HoldsPickles, Refused, TrustPolicy
 from kernelcache.remote.signing import SecretKey
-from kernelcache.store import eviction, files
+from kernelcache.settings import parse_tag
+from kernelcache.store import eviction, files, tags
 from kernelcache.store.disk import Store
 from kernelcache.store.files import Damaged
 from kernelcache.store.records import Blob, Record
@@ -48,11 +50,14 @@ def pack(
     entries: Iterable[tuple[Store, Record]],
     key: SecretKey | None = None,
     progress: Progress | None = None,
+    tag: str | None = None,
+    *,
+    sources: bool = True,
 ) -> Iterator[bytes]:
     """The same entries and key give the same bytes. Raises StoreError if an entry is damaged."""
     buffer = io.BytesIO()
     with gzip.GzipFile("", "wb", 6, buffer, mtime=0) as stream:
-        for name, size, chunks in _members(entries, key, progress):
+        for name, size, chunks in _members(entries, key, progress, tag, sources):
             member = tarfile.TarInfo(name)
             member.size = size
             padding = bytes(-size % tarfile.BLOCKSIZE)
@@ -65,20 +70,33 @@ def pack(
 
 
 def _members(
-    entries: Iterable[tuple[Store, Record]], key: SecretKey | None, progress: Progress | None
+    entries: Iterable[tuple[Store, Record]],
+    key: SecretKey | None,
+    progress: Progress | None,
+    tag: str | None,
+    sources: bool,
 ) -> Iterator[tuple[str, int, Iterable[bytes]]]:
     by_key = {record.key: (store, record) for store, record in entries}
     if len(by_key) > MAX_ENTRIES:
         raise StoreError(f"a bundle holds at most {MAX_ENTRIES:,} entries; export them in parts")
-    head = json.dumps({"format": FORMAT, "entries": len(by_key)}).encode()
+    head = json.dumps(
+        {"format": FORMAT, "entries": len(by_key), **({"tag": tag} if tag else {})}
+    ).encode()
     yield _HEAD, len(head), [head]
-    for name in sorted(by_key):
-        data = envelope.wrap(by_key[name][1], key)
+    owners: dict[Blob, tuple[Store, Record] | bytes] = {}
+    for name, (store, record) in sorted(by_key.items()):
+        if not sources:
+            with _explaining_damage(store, record):
+                record, details = envelope.without_sources(store, record)
+            owners[record.details] = details
+        owners |= {blob: (store, record) for blob in record.blobs if blob not in owners}
+        data = envelope.wrap(record, key)
         yield f"records/{name}.json", len(data), [data]
-    owners = {blob: pair for pair in by_key.values() for blob in pair[1].blobs}
     total, done = sum(blob.size for blob in owners), 0
     for blob in sorted(owners):
-        yield f"blobs/{blob.name}", blob.size, exported(*owners[blob], blob)
+        owner = owners[blob]
+        chunks = [owner] if isinstance(owner, bytes) else exported(*owner, blob)
+        yield f"blobs/{blob.name}", blob.size, chunks
         done += blob.size
         if progress is not None:
             progress(done / max(total, 1))
@@ -86,8 +104,14 @@ def _members(
 
 def exported(store: Store, record: Record, blob: Blob) -> Iterator[bytes]:
     """One blob of an entry. Raises StoreError unless it is whole."""
-    try:
+    with _explaining_damage(store, record):
         yield from store.stream_blob(blob)
+
+
+@contextmanager
+def _explaining_damage(store: Store, record: Record) -> Iterator[None]:
+    try:
+        yield
     except Damaged as error:
         cause = f"is damaged: {error}; run `kernelcache verify --repair`"
         if not os.path.exists(store.record_path(record)):
@@ -98,6 +122,18 @@ def exported(store: Store, record: Record, blob: Blob) -> Iterator[bytes]:
 
 class Readable(Protocol):
     def read(self, size: int = ..., /) -> bytes: ...
+
+
+def is_bundle(source: Readable) -> bool:
+    """Judged by its start, so one that is damaged further on is a bundle too."""
+    with suppress(Damaged), _unzipped(source) as stream:
+        return _Members(stream).small(_HEAD, _MAX_HEAD_BYTES)[0] == _HEAD
+    return False
+
+
+def _unzipped(source: Readable) -> gzip.GzipFile:
+    stream: gzip.GzipFile = gzip.GzipFile(fileobj=source, mode="rb")  # type: ignore[call-overload]  # No seeks.
+    return stream
 
 
 class Evicted(Exception):
@@ -124,14 +160,14 @@ def merge(
     """
     store.prepare()
     with ExitStack() as cleanup:
-        stream = gzip.GzipFile(fileobj=source, mode="rb")  # type: ignore[call-overload]  # No seeks.
-        members = _Members(cleanup.enter_context(stream))
+        members = _Members(cleanup.enter_context(_unzipped(source)))
+        count, tag = _read_head(members)
         # Parsed records would outgrow the bundle's other costs, so they wait in a file.
         name = cleanup.enter_context(files.staged(store.staging, [], durable=False))
         waiting = cleanup.enter_context(open(name, "r+b"))
         with suppress(OSError):  # While it is locked, no eviction takes the blobs staged below.
             fcntl.flock(waiting, fcntl.LOCK_EX)
-        needed, size = _read_records(members, policy, max_size, waiting)
+        needed, size = _read_records(members, count, policy, max_size, waiting)
         staged: dict[Blob, str] = {}
         cleanup.callback(lambda: list(map(files.discard, staged.values())))
         for blob in sorted(needed):
@@ -145,34 +181,37 @@ def merge(
         members.finish()
 
         waiting.seek(0)
-        kept = []
+        kept, listed = [], set()
         for line in waiting:
             note, _, data = line.rstrip(b"\n").partition(b"\t")
             record = Record.decode(data)
+            listed.add(tags.Member.of(record))
             if note:
                 report(Arrival(record, "skipped", note.decode()))
                 continue
             kept.append(path := store.record_path(record))
             store.touch(path)
-            if not (present := _holds(store, path)):
+            if not (present := _holds(store, path)) or _gains_signers(store, record):
                 for blob in record.blobs:
                     if not store.claim_blob(blob) and os.path.exists(staged[blob]):
                         os.utime(staged[blob])
                         files.move_into_place(staged[blob], store.blob_path(blob))
-                store.put_record(record)
+                store.put_record(_with_earlier_signers(store, record))
             report(Arrival(record, "present" if present else "added"))
+    if tag is not None:
+        tags.add(store, tag, listed)
     eviction.account(store, size, max_size, keep=kept)
     if lost := sum(not _holds(store, path, _exists_in(store)) for path in kept):
         raise Evicted(f"{lost:,} of its {len(kept):,} entries were evicted while it was imported")
 
 
 def _read_records(
-    members: "_Members", policy: TrustPolicy, max_size: int, waiting: IO[bytes]
+    members: "_Members", count: int, policy: TrustPolicy, max_size: int, waiting: IO[bytes]
 ) -> tuple[dict[Blob, bool], int]:
     """Each blob that must follow, and whether it is wanted; and the unpacked size of it all."""
     needed: dict[Blob, bool] = {}
     size, previous = 0, ""
-    for _ in range(_read_head(members)):
+    for _ in range(count):
         name, data = members.small("records/", envelope.MAX_ENVELOPE_BYTES)
         try:
             opened = envelope.unwrap(data)
@@ -183,7 +222,7 @@ def _read_records(
             raise Damaged(f"the member {name!r} is out of place")
         previous = record.key
         try:
-            policy.check(opened)
+            record = policy.admit(opened)
         except HoldsPickles as error:
             note = str(error)
         except Refused as error:
@@ -200,10 +239,11 @@ def _read_records(
     return needed, size
 
 
-def _read_head(members: "_Members") -> int:
+def _read_head(members: "_Members") -> tuple[int, str | None]:
     try:
         head = json.loads(members.small(_HEAD, _MAX_HEAD_BYTES)[1])
         version, count = head["format"], head.get("entries")
+        tag = parse_tag(head["tag"]) if version == FORMAT and "tag" in head else None
     except (Damaged, ValueError, KeyError, TypeError, RecursionError) as error:
         raise Damaged(f"it does not begin like a kernelcache bundle ({error})") from None
     if version != FORMAT:
@@ -213,7 +253,20 @@ def _read_head(members: "_Members") -> int:
         )
     if not isinstance(count, int) or not 0 <= count <= MAX_ENTRIES:
         raise Damaged(f"it claims {count!r} entries, and the limit is {MAX_ENTRIES:,}")
-    return count
+    return count, tag
+
+
+def _gains_signers(store: Store, arrival: Record) -> bool:
+    """Whether the store's own copy arrived too, under other keys, which may cease to be trusted."""
+    own = store.find(arrival.request, arrival.key)
+    return bool(own and own.signers is not None and {*(arrival.signers or ())} - {*own.signers})
+
+
+def _with_earlier_signers(store: Store, arrival: Record) -> Record:
+    own = store.find(arrival.request, arrival.key)
+    if own and arrival.signers and (own.files, own.metadata) == (arrival.files, arrival.metadata):
+        return replace(arrival, signers=sorted({*arrival.signers, *(own.signers or ())}))
+    return arrival
 
 
 def _holds(store: Store, path: str, has: Callable[[Blob], bool] | None = None) -> bool:

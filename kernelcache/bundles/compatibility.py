@@ -5,8 +5,7 @@ The user's own headers are not judged: only a spec says where they are.
 
 from dataclasses import replace
 
-from kernelcache.adapters import platforms, targets
-from kernelcache.base import host
+from kernelcache.adapters import machine, platforms, targets
 from kernelcache.cache.action import Action, Label, Needs
 from kernelcache.cache.matcher import mismatch
 from kernelcache.errors import KernelCacheError
@@ -35,10 +34,9 @@ class Fitter:
         return self._verdicts[alike]
 
     def _judge(self, record: Record) -> Verdict:
-        machine = Needs.of_machine()
-        cpu = {"cpu": host.cpu_identity()} if "cpu" in record.abi else {}
-        abi = {name: {**machine.abi, **cpu}.get(name, built) for name, built in record.abi.items()}
-        if why := _misfit(record, replace(machine, abi=abi, toolchain=record.toolchain)):
+        here = machine.needs_like(record)
+        abi = {name: here.abi[name] for name in record.abi}
+        if why := _misfit(record, replace(here, abi=abi, toolchain=record.toolchain)):
             return False, why
         kind = record.target.partition(":")[0]
         unknown = f"{record.backend} decides when it is asked for"
@@ -50,6 +48,7 @@ class Fitter:
             return False, why.partition("; ")[0]
         if (needs := backend.needs(target)) is None:
             return None, unknown
+        cpu = machine.this_machine("cpu") if "cpu" in record.abi else {}
         why = needs.obstacle(record) or _misfit(record, replace(needs, abi={**needs.abi, **cpu}))
         if not (why or needs.missing_tool):
             why = self._system_change(record, needs)

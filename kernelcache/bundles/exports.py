@@ -1,23 +1,30 @@
-"""Choosing the entries to ship, and writing them as a bundle."""
+"""Choosing the entries to ship, and pushing them or writing them as a bundle."""
 
 import logging
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from kernelcache.adapters.cuda import launcher
 from kernelcache.bundles import archive
 from kernelcache.errors import StoreError
 from kernelcache.manager import KernelCache
 from kernelcache.remote import signing
-from kernelcache.store import files
+from kernelcache.settings import Settings
+from kernelcache.store import files, tags
 from kernelcache.store.disk import Store
 from kernelcache.store.records import Record
+from kernelcache.store.tags import Member
 from kernelcache.store.upkeep import Selection
+
+if TYPE_CHECKING:
+    from kernelcache.remote.sets import Transfer
 
 log = logging.getLogger("kernelcache")
 
-_GZIP_START = b"\x1f\x8b"
+# The helpers that hold nothing of any program, by the backend whose kernels need them.
+_COMMON_HELPERS = {("nvrtc", launcher.SPEC.name), ("launcher", "nvcc --version")}
 
 
 class Chosen(NamedTuple):
@@ -26,20 +33,29 @@ class Chosen(NamedTuple):
 
 
 def matching(
-    cache: KernelCache, selections: Sequence[Selection], tag: str | None = None
+    cache: KernelCache,
+    selections: Sequence[Selection],
+    tag: str | None = None,
+    *,
+    recent: bool = False,
 ) -> list[Chosen]:
-    """The kernels of the root, or of a tag, that match any selection; and all of their helpers."""
+    """The entries of the root, or of a tag, that match any selection; and their helpers.
+
+    With `recent`, a tag's entries are those that its runs have used since its last push.
+    """
     if tag is not None:
-        found = [
-            entry
-            for entry in _tagged(cache, tag)
-            if entry.record.kind == "support" or any(s.matches(entry.record) for s in selections)
-        ]
-        return unless_empty(found, f"the tag {tag} has no matching kernels")
+        if not (entries := _tagged(cache, tag, recent)):
+            raise StoreError(
+                f"nothing to ship: the runs under the tag {tag} used no kernel that kernelcache "
+                "keeps; `kernelcache run --report -` shows what a program compiles"
+            )
+        return unless_empty(
+            _filtered(entries, selections), f"the tag {tag} has no matching kernels"
+        )
     store = cache.builds.store
     if objection := cache.builds.tiers.distrust(store):
         raise StoreError(f"cannot export: {objection}")
-    chosen = []
+    entries = []
     try:
         for file in store.scan():
             if (record := file.record) is None:
@@ -47,22 +63,66 @@ def matching(
                     f"{store.root} is damaged ({file.problem}); "
                     "run `kernelcache verify --repair`, and warm the cache again"
                 )
-            wanted = any(selection.matches(record) for selection in selections)
-            if record.kind == "support" or (record.kind == "kernel" and wanted):
-                chosen.append(Chosen(store, record))
+            if record.kind != "step":
+                entries.append(Chosen(store, record))
     except OSError as error:
         raise StoreError(f"cannot read {store.root}: {error}") from None
+    chosen = []
+    for entry in _filtered(entries, selections):
+        if why := cache.builds.tiers.objection(entry.record):  # Our signature would revive it.
+            log.warning("%s (%s) is left out: %s", entry.record.name, entry.record.key[:12], why)
+        else:
+            chosen.append(entry)
     return unless_empty(chosen, f"{store.root} has no {'matching ' * any(selections)}kernels")
 
 
-def _tagged(cache: KernelCache, tag: str) -> list[Chosen]:
-    """A program under a tag may have used entries of the layers too."""
-    stores = list(cache.builds.tiers.local())
-    chosen, lost = [], 0
-    for member in (members := cache.builds.tiers.tagged(tag)):
-        found = (Chosen(store, record) for store in stores if (record := store.find(*member)))
-        if entry := next(found, None):
+def _filtered(entries: list[Chosen], selections: Sequence[Selection]) -> list[Chosen]:
+    """A framework's helpers hold compiled code and do not say whose, so they go along only if all
+    of that framework's kernels do."""
+    matched = {r.key for _, r in entries if any(each.matches(r) for each in selections)}
+    kernels = [record for _, record in entries if record.kind == "kernel"]
+    backends = {record.backend for record in kernels if record.key in matched}
+    whole = backends - {record.backend for record in kernels if record.key not in matched}
+    common = {name for backend, name in _COMMON_HELPERS if backend in backends}
+    chosen, held_back = [], set()
+    for entry in entries:
+        is_helper, backend = entry.record.kind == "support", entry.record.backend
+        if entry.record.key in matched or (
+            is_helper and (backend in whole or entry.record.name in common)
+        ):
             chosen.append(entry)
+        elif is_helper and backend in backends and entry.record.name != launcher.SPEC.name:
+            held_back.add(backend)
+    for backend in sorted(held_back):
+        log.warning(
+            "the helpers of %s are left out, since they may be those of other kernels; "
+            "to ship all that one program needs, give it a tag of its own",
+            backend,
+        )
+    return chosen
+
+
+def _tagged(cache: KernelCache, tag: str, recent: bool) -> list[Chosen]:
+    """A program under a tag may have used entries of the layers too."""
+    tiers = cache.builds.tiers
+    stores, chosen, lost = list(tiers.local()), [], 0
+    if any(tags.unlisted(store, tag) for store in stores):
+        raise StoreError(
+            f"the tag {tag} is short, since its list could not be written during a run; free some "
+            f"space and run the program again, after `kernelcache prune --tag {tag}` if it changed"
+        )
+    members = tiers.tagged(tag)
+    if recent and (used := tags.used(tiers.root, tag)) is not None:
+        members = used
+    for member in members:
+        found = [Chosen(store, record) for store in stores if (record := store.find(*member))]
+        if trusted := [entry for entry in found if not tiers.objection(entry.record)]:
+            chosen.append(trusted[0])
+        elif found:
+            raise StoreError(
+                f"{found[0].record.name} of the tag {tag} cannot be shipped: "
+                f"{tiers.objection(found[0].record)}; run the program again to build it"
+            )
         elif why := cache.builds.notes.read("untracked", member.request):
             log.warning(
                 "a kernel of the tag %s is left out, since it cannot be stored: %s", tag, why
@@ -84,19 +144,55 @@ def unless_empty(chosen: list[Chosen], why: str) -> list[Chosen]:
     return chosen
 
 
+def push(
+    cache: KernelCache, selection: Selection, tag: str | None, *, check: bool, replace: bool
+) -> "list[Transfer]":
+    """With `replace`, the tag becomes what its recent runs have used, in the remote and here."""
+    from kernelcache.remote import sets
+
+    tiers, chosen = cache.builds.tiers, matching(cache, [selection], tag, recent=replace)
+    outdated: set[Member] = set()
+    if tag and replace:
+        outdated = tags.members(tiers.root, tag) - {Member.of(record) for _, record in chosen}
+        outdated -= tags.used(tiers.root, tag) or set()
+    if not check:
+        signer(cache.settings, chosen)
+    done = sets.push(tiers.client, chosen, tag, check=check, replace_tag=replace)
+    if tag and not (check or selection or any(row.action == "failed" for row in done)):
+        tags.forget(tiers.root, tag, outdated)
+        tags.note_pushed(tiers.root, tag)
+    return done
+
+
+def signer(settings: Settings, chosen: Sequence[Chosen]) -> signing.SecretKey | None:
+    """The key to sign with. Raises if, for want of one, the receivers would skip entries."""
+    if key := signing.signing_key(settings):
+        return key
+    pickled = [record.name for _, record in chosen if record.metadata.get("pickles")]
+    if pickled and not settings.trust_pickles:
+        raise StoreError(
+            f"nothing was shipped: {len(pickled):,} of the entries, such as {pickled[0]}, hold "
+            "pickles, which receivers skip unless they are signed; set signing_key "
+            "(KERNELCACHE_SIGNING_KEY), or trust_pickles (KERNELCACHE_TRUST_PICKLES) on both sides"
+        )
+    if settings.trusted_keys:
+        log.warning("signing_key is not set, so machines with trusted_keys will refuse these")
+    return None
+
+
 def export_bundle(
     cache: KernelCache,
     chosen: Sequence[Chosen],
     path: Path,
     progress: Callable[[float], None] | None = None,
+    tag: str | None = None,
 ) -> str | None:
     """`path` is replaced whole or not at all. Returns the public key that it was signed with."""
-    key = signing.signing_key(cache.settings)
+    key = signer(cache.settings, chosen)
+    chunks = archive.pack(chosen, key, progress, tag, sources=cache.settings.ship_sources)
     try:
         _check_replaceable(path)
-        files.write_atomically(
-            os.path.realpath(path), archive.pack(chosen, key, progress), durable=True
-        )
+        files.write_atomically(os.path.realpath(path), chunks, durable=True)
     except OSError as error:
         raise StoreError(f"cannot write {path}: {error.strerror}") from None
     return key.public if key else None
@@ -111,7 +207,7 @@ def _check_replaceable(path: Path) -> None:
     if not os.path.isfile(path):
         raise StoreError(f"{path} exists and is not a regular file; name a file for the bundle")
     with open(path, "rb") as file:
-        if not _GZIP_START.startswith(file.read(len(_GZIP_START))):
+        if file.peek(1) and not archive.is_bundle(file):
             raise StoreError(
                 f"{path} exists and is not a bundle; name another file to write, "
                 "and give a manifest with --manifest"

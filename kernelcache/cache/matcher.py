@@ -1,6 +1,7 @@
 """The second step of a look-up: which of a request's variants, if any, fits here and now."""
 
 import re
+from collections.abc import Callable
 from itertools import chain
 
 from kernelcache.base.stamps import Stamps, Watch
@@ -25,7 +26,8 @@ def closest(misses: list[Miss]) -> Miss:
 class Matcher:
     """Finds the variant in a store that fits an action, without a lock, a process or a write."""
 
-    def __init__(self, stamps: Stamps) -> None:
+    def __init__(self, stamps: Stamps, objection: Callable[[Record], str | None]) -> None:
+        self._objection = objection
         self._stamps = stamps
         self._system_sets: dict[Blob, InputSet] = {}
         self._systems_checked: set[tuple[Blob, str]] = set()
@@ -51,6 +53,8 @@ class Matcher:
             return miss
         if why := action.refused.get(record.files[LIBRARY].name):
             return Miss("machine", f"the stored binary cannot be used: {why}")
+        if why := self._objection(record):
+            return Miss("machine", f"the stored entry is not trusted: {why}")
         try:
             inputs = Inputs()
             if blob := record.inputs.get("user"):
@@ -124,6 +128,8 @@ def describe_change(name: str, old: str, new: str) -> str:
         return f"another release of kernelcache built it (build recipe {old}, now {new})"
     if old and new and re.search(_HASH, old) and re.search(_HASH, new):
         return f"{name} changed"
+    if not (old and new) and re.fullmatch(_HASH, old or new):
+        return f"{name} was {'removed' if old else 'added'}"
     old_words, new_words = split_words(old), split_words(new)
     gone = " ".join(word for word in old_words if word not in new_words)
     came = " ".join(word for word in new_words if word not in old_words)

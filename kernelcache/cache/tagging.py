@@ -1,5 +1,6 @@
 """Listing the entries that a program uses under its tag."""
 
+from kernelcache.base.forks import KeyedLocks
 from kernelcache.base.hashes import Key, RequestId
 from kernelcache.base.messages import Warnings
 from kernelcache.cache.events import Event
@@ -13,18 +14,22 @@ class Tagging:
 
     def __init__(self, tag: str, tiers: Tiers, warnings: Warnings) -> None:
         self._tag, self._tiers, self._warnings = tag, tiers, warnings
-        self._listed: set[Member] | None = None
+        self._adder: tags.Adder | None = None
+        self._waiting: set[Member] = set()
+        self._adding = KeyedLocks()
 
     def read(self, event: Event) -> None:
         root = self._tiers.root
         if event.entry is None or event.kind == "step" or self._tiers.distrust(root):
             return
         member = Member(RequestId(event.entry[0]), Key(event.entry[1]))
-        try:
-            if self._listed is None:
-                self._listed = tags.members(root, self._tag)
-            if member not in self._listed:
-                self._listed.add(member)
-                tags.add(root, self._tag, [member])
-        except OSError as error:
-            self._warnings.once(root.root, f"tag {self._tag}: {root.unwritable(error)}")
+        with self._adding.hold(None):
+            self._waiting.add(member)  # After a failure, the next entry tries again for all.
+            try:
+                self._adder = self._adder or tags.Adder(root, self._tag, by_run=True)
+                self._adder.add(self._waiting)
+                self._waiting.clear()
+            except OSError as error:
+                self._adder = None
+                tags.note_unlisted(root, self._tag, member)
+                self._warnings.once(root.root, f"tag {self._tag}: {root.unwritable(error)}")

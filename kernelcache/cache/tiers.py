@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,7 @@ from kernelcache.store import shared_roots, tags
 from kernelcache.store.disk import Store
 from kernelcache.store.locks import build_lock
 from kernelcache.store.notes import LocalNotes
+from kernelcache.store.records import Record
 from kernelcache.store.tags import Member
 
 if TYPE_CHECKING:
@@ -35,10 +37,15 @@ class Tiers:
         self._warnings = warnings
         self._trusted: set[str] = set()
         self.root, *self.layers = self._stores_in(str(settings.root), writing=True)
+        trusted = map(os.path.realpath, settings.trusted_dirs)
+        self.root.set_access(
+            private=settings.root_is_default,
+            trusts_group=any(path == os.path.realpath(self.root.root) for path in trusted),
+        )
         self.layers += [store for path in settings.layers for store in self._stores_in(str(path))]
         self.notes = LocalNotes(self.root, settings.max_size, lambda: not self.distrust(self.root))
         self.stamps = Stamps(self.notes)
-        self._matcher = Matcher(self.stamps)
+        self._matcher = Matcher(self.stamps, self.objection)
         self._has_pulled_tag = False
 
     @cached_property
@@ -52,7 +59,9 @@ class Tiers:
     def _stores_in(self, path: str, *, writing: bool = False) -> list[Store]:
         """The store at `path`. If others can write there, this user's and the superuser's in it."""
         plain = Store(path)
-        if not shared_roots.is_shared(path) or not self.distrust(plain):
+        can_write = os.access(plain.base, os.W_OK, effective_ids=True)
+        closed = writing and not can_write and os.path.isdir(plain.base)
+        if not shared_roots.is_shared(path) or not (closed or self.distrust(plain)):
             return [plain]
         own = shared_roots.store_of_user(path, os.geteuid(), create=writing)
         stores = [own] if own else [plain] if writing else []
@@ -136,11 +145,25 @@ class Tiers:
     def tagged(self, tag: str) -> set[Member]:
         """A tag's entries, by the root and the layers. Raises SpecError if none of them has it."""
         stores = list(self.local())
-        if members := set().union(*(tags.members(store, tag) for store in stores)):
-            return members
         known = {name for store in stores for name in tags.names(store)}
+        if tag in known:
+            return set().union(*(tags.members(store, tag) for store in stores))
         hint = suggest(tag, known) if known else f"; `kernelcache run --tag {tag}` makes it"
         raise SpecError(f"{self.root.root} has no tag {tag!r}{hint}")
+
+    def open_tag(self) -> None:
+        """Note that a run begins under the settings' tag, if there is one."""
+        if self._settings.tag and not self.distrust(self.root):
+            with suppress(OSError):  # Adding an entry will warn.
+                tags.begin_run(self.root, self._settings.tag)
+
+    def objection(self, record: Record) -> str | None:
+        """Why the keys that are trusted now rule out a stored entry, if they do."""
+        if record.signers is None:
+            return None
+        from kernelcache.remote import signing
+
+        return signing.objection(self._settings, record.signers)
 
     def pull(self, tag: str | None, *, keep_tag: bool = False) -> "list[Transfer]":
         """Fetch a tag's entries at once. Raises KernelCacheError.

@@ -3,14 +3,18 @@
 from collections import Counter
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from kernelcache.adapters import targets
 from kernelcache.cli import options, output
+from kernelcache.errors import StoreError
 from kernelcache.manager import selection
 from kernelcache.store.upkeep import Selection
+
+if TYPE_CHECKING:
+    from kernelcache.bundles.imports import Imported
 
 
 class Format(StrEnum):
@@ -70,7 +74,7 @@ def export(
         return
 
     with output.progress("exporting") as progress:
-        signer = exports.export_bundle(cache, chosen, file, progress)
+        signer = exports.export_bundle(cache, chosen, file, progress, tag)
     size = file.stat().st_size
     if as_json:
         keys = sorted(entry.record.key for entry in chosen)
@@ -86,7 +90,7 @@ def import_(
     file: Annotated[str, typer.Argument(help="A bundle, or - for standard input.")],
     as_json: options.Json = False,
 ) -> None:
-    """Verify a bundle and add its entries. A damaged or untrusted bundle adds none."""
+    """Verify a bundle and add its entries. Exits 1 if any is damaged, refused or skipped."""
     from kernelcache.bundles.imports import import_bundle
 
     with output.progress("importing") as progress:
@@ -96,7 +100,14 @@ def import_(
     if as_json:
         counts = {action: actions[action] for action in ("added", "present", "skipped")}
         output.print_json({**counts, "fit": fitting, "entries": [row._asdict() for row in rows]})
-        return
+    else:
+        _print_imported(rows, actions, fitting)
+    if notes := sorted({row.note for row in rows if row.action == "skipped"}):
+        skipped = f"{actions['skipped']:,} of the {len(rows):,} entries were skipped"
+        raise StoreError("\n  ".join([f"{skipped}:", *notes]))
+
+
+def _print_imported(rows: "list[Imported]", actions: Counter[str], fitting: int) -> None:
     fits = {True: "yes", False: "no", None: "unknown"}
     output.print_table(
         ("KEY", "NAME", "TARGET", "BACKEND", "ACTION", "FITS", "NOTE"),
@@ -112,8 +123,6 @@ def import_(
     if unknown:
         summary += f"; {unknown:,} cannot be judged before use"
     output.say(summary)
-    for note in sorted({row.note for row in rows if row.action == "skipped"}):
-        output.say(f"An entry was skipped because {note}")
 
 
 def keygen(

@@ -35,7 +35,12 @@ def run_checks(cache: KernelCache) -> list[Row]:
     """Each row has `check`, `ok` and `detail`."""
     settings, tiers = cache.settings, cache.builds.tiers
     rows = [_row("layer", partial(_layer, cache, layer)) for layer in tiers.layers]
-    if settings.signing_key is not None or settings.trusted_keys:
+    if (
+        settings.signing_key
+        or settings.trusted_keys
+        or settings.empty_keys
+        or settings.unread_config
+    ):
         rows.append(_row("keys", partial(_keys, cache)))
     if settings.remote:
         rows.append(_row("remote", partial(_remote, cache)))
@@ -58,6 +63,8 @@ def _layer(cache: KernelCache, layer: Store) -> str:
 def _keys(cache: KernelCache) -> str:
     from kernelcache.remote import signing
 
+    if why := cache.settings.doubt("trusted_keys"):
+        raise StoreError(why)
     trusted, own = signing.trusted_keys(cache.settings), signing.signing_key(cache.settings)
     signing.ed25519()  # Raises if the package for signatures is absent.
     return f"{len(trusted)} trusted; " + (f"signs as {own.public}" if own else "does not sign")

@@ -1,4 +1,4 @@
-"""`push` and `pull`."""
+"""`push`, `pull` and `tags`."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from kernelcache.base.quantities import format_size
 from kernelcache.cli import options, output
 from kernelcache.manager import selection
+from kernelcache.store.tags import summaries
 
 if TYPE_CHECKING:
     from kernelcache.remote.sets import Transfer
@@ -23,16 +25,21 @@ def push(
     check: Annotated[
         bool, typer.Option("--check", help="Upload nothing; exit 1 if the remote lacks anything.")
     ] = False,
+    replace: Annotated[
+        bool,
+        typer.Option("--replace", help="Make the tag exactly what has run since its last push."),
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Upload the entries that the remote lacks. Exits 1 if it cannot."""
     from kernelcache.bundles import exports
-    from kernelcache.remote import sets
 
+    wanted = selection(name, target, backend, key)
+    if replace and (tag is None or wanted or check):
+        raise typer.BadParameter("--replace needs --tag, and takes no filter and no --check")
     cache = options.open_cache(context)
-    client = options.remote_of(cache)
-    chosen = exports.matching(cache, [selection(name, target, backend, key)], tag)
-    done = sets.push(client, chosen, tag, check=check)
+    options.remote_of(cache)
+    done = exports.push(cache, wanted, tag, check=check, replace=replace)
     _report(done, ("missing" if check else "pushed", "present", "failed"), as_json)
 
 
@@ -42,6 +49,32 @@ def pull(context: typer.Context, tag: options.Tag = None, as_json: options.Json 
     options.remote_of(cache)
     done = cache.builds.tiers.pull(tag, keep_tag=True)
     _report(done, ("pulled", "present", "missing", "failed"), as_json)
+
+
+def tags(
+    context: typer.Context, remote: options.Remote = False, as_json: options.Json = False
+) -> None:
+    """List the tags, with their entries, size and last change or push."""
+    cache = options.open_cache(context)
+    if remote:
+        from kernelcache.remote import sets
+
+        found = sets.tag_summaries(options.remote_of(cache))
+    else:
+        with cache.builds.whole_root():
+            found = summaries(list(cache.builds.tiers.local()))
+    if as_json:
+        output.print_json_list(tag._asdict() for tag in found)
+    elif not found:
+        output.say(f"No tags; `kernelcache {'push' if remote else 'run'} --tag NAME` makes one")
+    else:
+        output.print_table(
+            ("NAME", "ENTRIES", "MISSING", "SIZE", "LAST PUSH" if remote else "CHANGED"),
+            [
+                (name, f"{entries:,}", f"{missing:,}", format_size(size), output.ago(changed))
+                for name, entries, missing, size, changed in found
+            ],
+        )
 
 
 def _report(done: Sequence["Transfer"], actions: Sequence[str], as_json: bool) -> None:

@@ -85,11 +85,12 @@ class RemoteClient:
         """
         if fresh and self._uploaded.get(record.key) == record:
             return True  # `offer` has uploaded this very build.
+        key, sources = self.key, self.settings.ship_sources
         try:
             with self.attempt("writing"):
-                if not fresh and self.remote.holds(record, self.key, refresh=True):
+                if not fresh and self.remote.holds(record, key, refresh=True, sources=sources):
                     return False
-                (self.patient if patient else self.remote).put(store, record, self.key)
+                (self.patient if patient else self.remote).put(store, record, key, sources=sources)
         except (Unreachable, Damaged, OSError) as error:
             raise StoreError(f"cannot upload to {self.name}: {error}") from None
         return True
@@ -130,4 +131,4 @@ class RemoteClient:
 
     @cached_property
     def policy(self) -> TrustPolicy:
-        return TrustPolicy.of(self.settings, self.key)
+        return TrustPolicy.of_remote(self.settings, self.remote.url)

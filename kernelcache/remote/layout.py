@@ -4,6 +4,7 @@
     v1/records/REQUEST/KEY[-SIGNER].json an envelope; SIGNER keeps one writer's from replacing
                                          another's
     v1/index/REQUEST.json                a JSON list of those file names, newest first
+    v1/prunes/ID                         see `prune_notices`
 
 Two more kinds of object only speed up a hit or explain a miss, so they may be missing or stale:
 
@@ -67,6 +68,7 @@ class Remote:
     """Every method raises Unreachable, and Damaged for what is there but wrong."""
 
     def __init__(self, url: str, timeout: float) -> None:
+        self.url = url
         self.transport = Relay(url, timeout)
         self._written: set[str] = set()
         self._writing = KeyedLocks()
@@ -120,7 +122,9 @@ class Remote:
             if (sample := self.sample(record.kind, record.name)) and sample.key == record.key:
                 self.transport.delete(_sample_path(record.kind, record.name))
 
-    def holds(self, record: Record, key: SecretKey | None, *, refresh: bool = False) -> bool:
+    def holds(
+        self, record: Record, key: SecretKey | None, *, refresh: bool = False, sources: bool = False
+    ) -> bool:
         """Whether `put` would add nothing. With `refresh`, it also renews an old entry.
 
         A check without a `key` is content with anyone's signature.
@@ -137,6 +141,8 @@ class Remote:
             return False
         if there.record.files != record.files and there.record.created < record.created:
             return False  # Ours has replaced it, as after a binary stopped loading.
+        if sources and there.record.details.size < record.details.size:
+            return False  # It went without its sources.
         has = partial(self.has, newer_than=now - _FRESH_BLOB_SECONDS if refresh else 0)
         if not all(at_once(has, there.record.blobs)):
             return False
@@ -147,12 +153,19 @@ class Remote:
             self.write_index(record.request, name)
         return True
 
-    def put(self, store: Store, record: Record, key: SecretKey | None) -> None:
+    def put(
+        self, store: Store, record: Record, key: SecretKey | None, *, sources: bool = False
+    ) -> None:
         """Replaces whatever is there, which is how a damaged remote is mended."""
+        made: dict[Blob, bytes] = {}
+        if not sources:
+            record, details = envelope.without_sources(store, record)
+            made[record.details] = details
 
         def put_blob(blob: Blob) -> None:
-            store.check_blob(blob)
-            self._write_once(f"{BLOBS}/{blob.name}", Path(store.blob_path(blob)))
+            if blob not in made:
+                store.check_blob(blob)
+            self._write_once(f"{BLOBS}/{blob.name}", made.get(blob) or Path(store.blob_path(blob)))
 
         def put_if_lost(blob: Blob) -> None:
             if not self.has(blob):  # A prune took it before our record was there to protect it.
@@ -265,4 +278,5 @@ def _summary_path(request: RequestId) -> str:
 
 
 def _sample_path(kind: str, name: str) -> str:
-    return f"v1/samples/{digest({kind: name})}.json"
+    """A graph's name ends with its arguments' shapes, which may be just what differs."""
+    return f"v1/samples/{digest({kind: name.partition('(')[0]})}.json"

@@ -53,12 +53,12 @@ class ReadThrough(Store):
         try:
             if isinstance(opened, Damaged):
                 raise opened
-            self._policy.check(opened)
+            record = self._policy.admit(opened)
         except (Damaged, Refused) as error:
             return RecordFile(name, 0, 0, None, str(error))
-        if (size := sum(blob.size for blob in opened.record.blobs)) > self._max_size:
+        if (size := sum(blob.size for blob in record.blobs)) > self._max_size:
             return RecordFile(name, 0, 0, None, f"its {format_size(size)} are over max_size")
-        return RecordFile(name, 0, 0, opened.record)
+        return RecordFile(name, 0, 0, record)
 
     def read_blob(self, blob: Blob) -> bytes:
         """For a list of inputs, which the matcher reads before it knows that a variant fits."""

@@ -3,15 +3,16 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from kernelcache.base.hashes import Key, RequestId
 from kernelcache.base.stamps import Notes
 from kernelcache.errors import StoreError
-from kernelcache.remote import tags, upkeep
+from kernelcache.remote import prune_notices, signing, tags, upkeep
 from kernelcache.remote.client import RemoteClient
 from kernelcache.remote.envelope import Refused, TrustPolicy
-from kernelcache.remote.layout import TAG, at_once, record_name
+from kernelcache.remote.layout import at_once, record_name
 from kernelcache.remote.transport import Unreachable
 from kernelcache.store import eviction
 from kernelcache.store import tags as local_tags
@@ -20,6 +21,9 @@ from kernelcache.store.eviction import Removed
 from kernelcache.store.files import Damaged
 from kernelcache.store.records import Record
 from kernelcache.store.tags import Member
+
+# A push of a tag takes two rounds, and one more for each prune or crowd of pushes that it meets.
+_MOST_ROUNDS = 12
 
 
 class Transfer(NamedTuple):
@@ -31,7 +35,12 @@ class Transfer(NamedTuple):
 
 
 def push(
-    client: RemoteClient, entries: Sequence[tuple[Store, Record]], tag: str | None, *, check: bool
+    client: RemoteClient,
+    entries: Sequence[tuple[Store, Record]],
+    tag: str | None,
+    *,
+    check: bool,
+    replace_tag: bool = False,
 ) -> list[Transfer]:
     """Upload what the remote lacks, and then the tag. With `check`, only say what it lacks."""
 
@@ -48,16 +57,31 @@ def push(
         return Transfer(record.key, record.name, action)
 
     done = at_once(one, entries)
-    if tag is not None and all(row.action != "failed" for row in done):
-        ours = {(record.request, record_name(record, client.key)) for _, record in entries}
-        with _translated(client):
-            if not check:
-                tags.write(client.patient, client.policy, client.key, tag, ours)
-            elif lacking := {record.key for _, record in entries}.difference(
-                name[:64] for _, name in tags.read(client.remote, client.policy, tag)
-            ):
+    if tag is None or any(row.action == "failed" for row in done):
+        return done
+    remote, key = client.patient, client.key
+    ours = {(record.request, record_name(record, key)) for _, record in entries}
+    # A tag runs no code by itself, so a writer need only keep from signing a stranger's list.
+    policy = replace(client.policy, doubt=None) if key else TrustPolicy()
+    with _translated(client):
+        if check:
+            listed = {name[:64] for _, name in tags.read(client.remote, policy, tag)}
+            if lacking := {record.key for _, record in entries} - listed:
                 done.append(Transfer("", tag, "missing", f"the tag lacks {len(lacking):,} entries"))
-    return done
+            return done
+        dropped = tags.write(remote, policy, key, tag, ours, replace=replace_tag)
+        for _ in range(_MOST_ROUNDS):
+            prune_notices.wait(remote)
+            again = at_once(one, entries)
+            done = [a if b.action == "present" else b for a, b in zip(done, again, strict=True)]
+            if "failed" in (actions := {row.action for row in again}):
+                return done
+            # What we dropped may have been another push's, which has since put it back.
+            wanted = ours | tags.surviving(remote, dropped)
+            if actions == {"present"} and tags.holds(remote, policy, tag, wanted):
+                return done
+            dropped |= tags.write(remote, policy, key, tag, wanted, replace=False)
+    return [*done, Transfer("", tag, "failed", "others keep changing the tag; push it again")]
 
 
 def pull(
@@ -81,21 +105,25 @@ def pull(
             if (opened := client.remote.envelope(request, name)) is None:
                 return Transfer(key, "", "missing", "it is no longer in the remote")
             view = client.view(root, download=True)
-            if (file := view.admit(name, opened)).record is None:
+            if (record := (file := view.admit(name, opened)).record) is None:
                 raise Damaged(file.problem)
-            view.fetch(opened.record.blobs)
-            for blob in opened.record.blobs:
+            view.fetch(record.blobs)
+            for blob in record.blobs:
                 view.check_blob(blob)
         except Damaged as error:
             return Transfer(key, "", "failed", str(error))
         if not keep_tag:
             notes.write("pulled", key, True)
-        eviction.commit(root, opened.record, max_size)
-        return Transfer(key, opened.record.name, "pulled")
+        eviction.commit(root, record, max_size)
+        return Transfer(key, record.name, "pulled")
 
     def one(member: Member) -> Transfer:
         for store in stores:
-            if (own := store.find(*member)) and all(map(store.has_blob, own.blobs)):
+            if (
+                (own := store.find(*member))
+                and not signing.objection(client.settings, own.signers)
+                and all(map(store.has_blob, own.blobs))
+            ):
                 return Transfer(member.key, own.name, "present")
         for name in copies[member]:
             if (row := fetch(member.request, name)).action == "pulled":
@@ -116,7 +144,7 @@ def pull(
             done = dict(zip(copies, at_once(one, copies), strict=True))
             here = {member for member, row in done.items() if row.action in ("pulled", "present")}
             if tag is not None and keep_tag:
-                local_tags.add(root, tag, here - local_tags.members(root, tag))
+                local_tags.add(root, tag, here)
         except OSError as error:
             raise StoreError(root.unwritable(error)) from None
     evicted = "it was evicted to make room for the rest; raise max_size (KERNELCACHE_MAX_SIZE)"
@@ -134,38 +162,33 @@ def listing(client: RemoteClient, tag: str | None) -> list[upkeep.RemoteFile]:
             file
             for file in upkeep.scan(client.remote)
             if file.record
-            and file.record.backend != TAG
+            and file.tag is None
             and (wanted is None or (file.request, file.name) in wanted)
         ]
+
+
+def tag_summaries(client: RemoteClient) -> list[local_tags.Summary]:
+    with _translated(client):
+        files = upkeep.scan(client.remote)
+        by_tag = upkeep.tagged(client.remote, files)
+    records = {(file.request, file.name): file.record for file in files}
+    pushed = {file.tag: file.stat.modified for file in reversed(files)}
+    variants = {(file.request, file.name) for file in files if file.tag}
+    summaries = []
+    for tag, listed in sorted(by_tag.items()):
+        entries: dict[str, Record | None] = {}  # An entry has one record for each signer.
+        for request, name in listed - variants:
+            entries[name[:64]] = records.get((request, name)) or entries.get(name[:64])
+        summaries.append(local_tags.Summary.of(tag, list(entries.values()), pushed[tag]))
+    return summaries
 
 
 def prune(
     client: RemoteClient, tag: str | None, pushed_by: float, max_size: int | None, dry_run: bool
 ) -> Removed:
-    """Remove what was last pushed before `pushed_by`, then the oldest, down to `max_size`.
-
-    With a `tag`, the age applies only to that tag and to those of its entries that no other has.
-    """
+    limit = math.inf if max_size is None else max_size
     with _translated(client):
-        remote, own = client.patient, set()
-        if tag is not None:
-            files = upkeep.scan(remote)
-            tagged = [file for file in files if file.record and file.record.backend == TAG]
-            by_tag = {
-                # A tag protects its entries whoever signed it.
-                name: tags.read(remote, TrustPolicy(), name)
-                for name in {file.record.name for file in tagged if file.record}
-            }
-            if tag not in by_tag:
-                raise StoreError(f"{client.name} has no tag {tag}")
-            own = by_tag.pop(tag).difference(*by_tag.values())
-            own |= {(f.request, f.name) for f in tagged if f.record and f.record.name == tag}
-
-        def doomed(file: upkeep.RemoteFile) -> bool:
-            chosen = tag is None or (file.request, file.name) in own
-            return chosen and file.stat.modified < pushed_by
-
-        return upkeep.prune(remote, doomed, math.inf if max_size is None else max_size, dry_run)
+        return upkeep.prune(client.patient, tag, pushed_by, limit, dry_run)
 
 
 def _members(client: RemoteClient, tag: str) -> tags.Members:

@@ -10,12 +10,13 @@ setting, which might be a secret key gone astray.
 import os
 import re
 from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kernelcache.base.text import decode
-from kernelcache.errors import SpecError, StoreError, ToolchainError
+from kernelcache.base.text import from_utf8
+from kernelcache.errors import KernelCacheError, SpecError, StoreError, ToolchainError
 from kernelcache.settings import Settings
 from kernelcache.store import files
 
@@ -56,6 +57,8 @@ def is_signed_by(public_key: str, signature: str, message: bytes) -> bool:
 
 
 def signing_key(settings: Settings) -> SecretKey | None:
+    if why := settings.doubt("signing_key"):
+        raise SpecError(why)
     if (given := settings.signing_key) is None:
         return None
     lines = _lines(given, "signing_key") if isinstance(given, Path) else [given]
@@ -81,6 +84,24 @@ def trusted_keys(settings: Settings) -> tuple[str, ...]:
     return tuple(keys)
 
 
+def objection(settings: Settings, signers: Sequence[str] | None) -> str | None:
+    """Why a stored entry, which arrived with these keys' signatures, may no longer be used."""
+    if signers is None:
+        return None
+    if "trusted_keys" in settings.empty_keys:
+        return f"it came from elsewhere, and {settings.doubt('trusted_keys')}"
+    try:
+        if not settings.trusted_keys or {*trusted_keys(settings)}.intersection(signers):
+            return None
+        if settings.signing_key and (own := signing_key(settings)) and own.public in signers:
+            return None
+    except KernelCacheError as error:
+        return f"it came from elsewhere, and {error}"
+    if signers:
+        return f"it arrived signed by {signers[0]}, which is not in trusted_keys"
+    return "it arrived unsigned, and trusted_keys is set"
+
+
 def generate(path: Path) -> str:
     """Write a secret key to `path` and its public key to `path`.pub, and return the latter."""
     key, public_path = SecretKey.generate(), Path(f"{path}.pub")
@@ -102,8 +123,8 @@ def generate(path: Path) -> str:
 
 def _lines(path: Path, setting: str) -> list[str]:
     try:
-        text = decode(files.read(str(path), _MAX_KEY_FILE_BYTES))
-    except (OSError, files.Damaged) as error:
+        text = from_utf8(files.read(str(path), _MAX_KEY_FILE_BYTES))
+    except (OSError, ValueError, files.Damaged) as error:
         cause = getattr(error, "strerror", error)
         raise SpecError(f"{setting} is neither a key nor a readable file: {cause}") from None
     return list(filter(None, (line.partition("#")[0].strip() for line in text.splitlines())))

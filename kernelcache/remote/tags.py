@@ -3,10 +3,14 @@
 Its request is `{"tag": NAME}`, and its one file is a JSON list of `[REQUEST, RECORD NAME]`. A push
 merges the earlier variants into its own list, and names them under `includes`. The tag is the
 union of the lists that no other includes: one, or several after pushes at the same moment.
+
+Readers know only the variants in the index, which has room for the newest. A writer lists them all,
+and merges again if it has pushed one out of the index that no other includes.
 """
 
 import json
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from http import HTTPStatus
 from itertools import compress
@@ -14,12 +18,12 @@ from itertools import compress
 from kernelcache.base.hashes import RequestId, digest, request_id
 from kernelcache.base.scratch import Scratch
 from kernelcache.remote.envelope import Envelope, Refused, TrustPolicy
-from kernelcache.remote.layout import RECORD_NAME, TAG, Remote, at_once, record_path
+from kernelcache.remote.layout import RECORD_NAME, TAG, Remote, at_once, record_path, records_folder
 from kernelcache.remote.signing import SecretKey
 from kernelcache.remote.transport import Unreachable
 from kernelcache.store.disk import REQUEST_NAME, Store
 from kernelcache.store.files import Damaged
-from kernelcache.store.records import LIBRARY, Record, key_of
+from kernelcache.store.records import LIBRARY, MAX_VARIANTS, Record, key_of
 
 Members = set[tuple[RequestId, str]]
 
@@ -31,25 +35,42 @@ def read(remote: Remote, policy: TrustPolicy, tag: str) -> Members:
     records, refusal = _variants(remote, policy, tag)
     if refusal is not None and not records:
         raise Refused(f"the tag {tag} is refused: {refusal}")
-    return _members(remote, records)
+    return members(remote, records)
+
+
+def holds(remote: Remote, policy: TrustPolicy, tag: str, wanted: Members) -> bool:
+    """Whether a reader finds `wanted` in the tag, and all that anyone else has pushed to it."""
+    everything = _variants(remote, policy, tag, unindexed=True)[0]
+    indexed = _variants(remote, policy, tag)[0]
+    known = {key for record in indexed for key in (record.key, *_included(record))}
+    with suppress(Damaged):
+        return {r.key for r in latest(everything)} <= known and wanted <= members(remote, indexed)
+    return False
 
 
 def write(
-    remote: Remote, policy: TrustPolicy, key: SecretKey | None, tag: str, new: Members
-) -> None:
-    """Add `new` to the tag, and drop the entries that the remote no longer has."""
-    earlier = _variants(remote, policy, tag)[0]
-    listed = json.dumps(sorted(new | _surviving(remote, earlier, new))).encode()
+    remote: Remote,
+    policy: TrustPolicy,
+    key: SecretKey | None,
+    tag: str,
+    new: Members,
+    *,
+    replace: bool,
+) -> Members:
+    """Add `new` to the tag, or make it the tag. Returns those dropped for want of their records."""
+    earlier = _variants(remote, TrustPolicy() if replace else policy, tag, unindexed=True)[0]
+    others = set() if replace else _salvaged(remote, earlier) - new
+    kept = surviving(remote, others)
+    listed, newest = json.dumps(sorted(new | kept)).encode(), latest(earlier)
     with Scratch() as scratch:
         (store := Store(scratch.path)).prepare()
         blob, parts = store.put_bytes(listed, ".json"), {TAG: tag}
-        request, includes = request_id(parts), sorted({record.key for record in earlier})
+        request = request_id(parts)
+        includes = sorted({str(record.key) for record in (*earlier[:MAX_VARIANTS], *newest)})
+        if len(newest) == 1 and newest[0].files[LIBRARY] == blob:  # Unchanged, so only renewed.
+            includes = _included(newest[0])
         # A tag can return to an earlier list. Under the earlier key, two would include each other.
         abi = {"members": blob.digest, "includes": digest({"keys": " ".join(includes)})}
-        metadata = {"includes": includes}
-        latest = _latest(earlier)
-        if len(latest) == 1 and latest[0].files[LIBRARY] == blob:  # Unchanged, so only renewed.
-            abi, metadata = dict(latest[0].abi), dict(latest[0].metadata)
         record = Record(
             key=key_of(request, {}, abi, {}),
             request=request,
@@ -59,7 +80,7 @@ def write(
             inputs={},
             files={LIBRARY: blob},
             details=store.put_bytes(b"{}", ".json"),
-            metadata=metadata,
+            metadata={"includes": includes},
             name=tag,
             target="",
             backend=TAG,
@@ -68,11 +89,16 @@ def write(
             created=round(time.time(), 3),
         )
         remote.put(store, record, key)
+    return others - kept
 
 
-def _variants(remote: Remote, policy: TrustPolicy, tag: str) -> tuple[list[Record], Refused | None]:
+def _variants(
+    remote: Remote, policy: TrustPolicy, tag: str, *, unindexed: bool = False
+) -> tuple[list[Record], Refused | None]:
     request, records, refusal = request_id({TAG: tag}), [], None
-    for opened in remote.envelopes(request)[0].values():
+    listed = remote.transport.listing(records_folder(request)) if unindexed else None
+    names = None if listed is None else list(filter(RECORD_NAME.fullmatch, listed))
+    for opened in remote.envelopes(request, names)[0].values():
         try:
             if isinstance(opened, Envelope):
                 policy.check(opened)
@@ -82,7 +108,9 @@ def _variants(remote: Remote, policy: TrustPolicy, tag: str) -> tuple[list[Recor
     return records, refusal
 
 
-def _members(remote: Remote, records: list[Record]) -> Members:
+def members(remote: Remote, records: list[Record]) -> Members:
+    """The entries that these variants of one tag list. Raises Damaged."""
+
     def fetch(record: Record) -> Members:
         blob = record.files[LIBRARY]
         try:
@@ -95,24 +123,31 @@ def _members(remote: Remote, records: list[Record]) -> Members:
             pass
         raise Damaged(f"the tag {record.name} is not a list of entries")
 
-    return set().union(*at_once(fetch, _latest(records)))
+    return set().union(*at_once(fetch, latest(records)))
 
 
-def _latest(records: list[Record]) -> list[Record]:
+def latest(records: list[Record]) -> list[Record]:
     """The variants that no other includes, each once however many have signed it."""
-    included = {str(key) for record in records for key in record.metadata.get("includes", ())}
+    included = {key for record in records for key in _included(record)}
     return list({record.key: record for record in records if record.key not in included}.values())
 
 
-def _surviving(remote: Remote, records: list[Record], known: Members) -> Members:
-    """The tag's entries besides `known` whose records are still in the remote."""
-    members: Members = set()
-    try:
-        members = _members(remote, records)
-    except Damaged:  # The latest list is lost, and earlier ones may not be.
-        for record in records:
-            with suppress(Damaged):
-                members |= _members(remote, [record])
+def _included(record: Record) -> list[str]:
+    return list(map(str, record.metadata.get("includes", ())))
+
+
+def _salvaged(remote: Remote, records: list[Record]) -> Members:
+    with suppress(Damaged):
+        return members(remote, records)
+    found: Members = set()
+    for record in records:  # The latest list is lost, and earlier ones may not be.
+        with suppress(Damaged):
+            found |= members(remote, [record])
+    return found
+
+
+def surviving(remote: Remote, among: Iterable[tuple[RequestId, str]]) -> Members:
+    """Those whose records are in the remote."""
 
     def survives(member: tuple[RequestId, str]) -> bool:
         try:
@@ -122,5 +157,5 @@ def _surviving(remote: Remote, records: list[Record], known: Members) -> Members
                 raise
             return True  # A bucket that may not be listed does not say what is missing.
 
-    others = list(members - known)
-    return set(compress(others, at_once(survives, others)))
+    asked = list(among)
+    return set(compress(asked, at_once(survives, asked)))

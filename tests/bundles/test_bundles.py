@@ -72,10 +72,15 @@ def test_the_same_entries_give_the_same_bytes(source, bundle, root, tmp_path):
     assert export(cache, tmp_path / "moved").read_bytes() == bundle.read_bytes()
 
 
-def test_a_filter_keeps_support_entries_and_never_steps(cache, tmp_path):
-    for name, kind in (("a", "kernel"), ("b", "kernel"), ("helper", "support"), ("a.o", "step")):
+def test_a_filter_ships_helpers_only_with_all_of_their_kernels(cache, tmp_path):
+    for name, kind in (("a", "kernel"), ("helper", "support"), ("a.o", "step")):
         publish(cache, tmp_path, name, kind)
+    open_cache(cache.settings.root).build(echo("other"))
+    assert cli_json("export", tmp_path / "b.kcb", "--name", "other")["entries"] == 1
     assert cli_json("export", tmp_path / "b.kcb", "--name", "a*")["entries"] == 2
+    publish(cache, tmp_path, "b", "kernel")
+    done = cli("export", tmp_path / "part.kcb", "--name", "a*")
+    assert "Wrote 1 entry" in done.stdout and "a tag of its own" in done.stderr
     report = cli_json("--dir", tmp_path / "other", "import", tmp_path / "b.kcb")
     assert [(row["name"], row["fits"]) for row in report["entries"]] == [
         ("a", None),
@@ -196,7 +201,7 @@ def test_a_bundle_that_unpacks_past_max_size_is_refused(source, root, tmp_path):
 
 
 def test_import_evicts_older_entries_and_none_of_its_own(source, root, tmp_path):
-    source.build(echo("x" * 300_000))
+    source.build(echo("x" * 600_000))
     cache = open_cache(root, max_size="1M")
     cache.build(echo("y" * 300_000))
     import_bundle(cache, export(source, tmp_path / "big"))
@@ -244,8 +249,10 @@ def test_import_refuses_a_root_that_would_not_be_trusted(bundle, root):
 
 def test_pickles_are_skipped_unless_trusted(source, root, tmp_path):
     publish(source, tmp_path, "graph", metadata={"pickles": True})
-    bundle = export(source, tmp_path / "b.kcb")
-    report = cli_json("import", bundle)
+    with pytest.raises(kc.StoreError, match="skip unless they are signed"):
+        export(source, tmp_path / "b.kcb")
+    bundle = export(open_cache(source.settings.root, trust_pickles=True), tmp_path / "b.kcb")
+    report = cli_json("import", bundle, status=1)
     assert (report["added"], report["skipped"]) == (2, 1)
     assert "KERNELCACHE_TRUST_PICKLES" in report["entries"][0]["note"]
     assert b"graph" not in [path.read_bytes() for path in stored_files(root)]

@@ -95,7 +95,8 @@ def contents(bundle):
 def test_it_lists_verifies_and_travels(old, tmp_path):
     assert sorted(entry.name for entry in old.entries(internal=True)) == NAMES
     assert old.verify() == []
-    exports.export_bundle(old, exports.matching(old, [Selection()]), tmp_path / "again.kcb")
+    whole = kc.KernelCache(old.settings.root, ship_sources=True)
+    exports.export_bundle(whole, exports.matching(old, [Selection()]), tmp_path / "again.kcb")
     assert contents(tmp_path / "again.kcb") == contents(FIXTURES / "bundle.kcb")
 
 

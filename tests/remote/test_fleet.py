@@ -3,12 +3,15 @@
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import kernelcache as kc
+from kernelcache.bundles import exports
 from kernelcache.integrations import FileGroup
-from kernelcache.remote import sets
+from kernelcache.remote import layout, sets, upkeep
+from kernelcache.store.upkeep import Selection
 from tests.support import cli, cli_json, servers, write
 from tests.support.shipping import echo, names, open_cache, use
 
@@ -121,11 +124,12 @@ def test_run_fetches_a_tag_before_the_program_asks(root, tmp_path):
 
 
 def expire(remote, *, older_than):
-    """Age the whole remote, and prune it once `older_than` has pushed."""
+    """Age the whole remote, and prune its tag `t` once `older_than` has pushed."""
     for path in remote.glob("v1/*/**/*.*"):
         os.utime(path, (0, 0))
     older_than()
-    return cli_json("prune", "--remote", "--older-than", "1d")["entries"]
+    assert cli_json("prune", "--remote", "--older-than", "1d")["entries"] == 0
+    return cli_json("prune", "--remote", "--older-than", "1d", "--tag", "t")["entries"]
 
 
 def test_a_run_notes_only_what_it_used_of_a_fetched_tag(root, tmp_path, monkeypatch):
@@ -175,7 +179,7 @@ def test_a_pull_fails_if_it_evicts_an_entry_that_was_present(root, tmp_path):
     texts, remote = [letter * 30_000 for letter in "ab"], tmp_path / "remote"
     use(tmp_path / "ci", None, texts), use(root, None, texts[:1])
     cli("--dir", tmp_path / "ci", "push", KERNELCACHE_REMOTE=remote)
-    rows = open_cache(root, remote=remote, max_size="100K").builds.tiers.pull(None)
+    rows = open_cache(root, remote=remote, max_size="80K").builds.tiers.pull(None)
     assert "failed" in {row.action for row in rows}
 
 
@@ -211,3 +215,75 @@ def test_a_push_replaces_older_files_under_the_same_key(tmp_path):
         assert cli_json("push", KERNELCACHE_REMOTE=tmp_path / "remote")["pushed"] == 1
     pod = kc.KernelCache(tmp_path / "pod", remote=tmp_path / "remote")
     assert FileGroup("jit", "key", cache=pod).get()["k"].read_bytes() == b"new"
+
+
+def push(root, remote, tag, replace=False):
+    cache = open_cache(root, remote=remote)
+    rows = exports.push(cache, Selection(), tag, check=False, replace=replace)
+    assert {row.action for row in rows} <= {"pushed", "present"}
+
+
+def pulled(root, remote, tag):
+    rows = open_cache(root, remote=remote).builds.tiers.pull(tag)
+    assert {row.action for row in rows} == {"pulled"}
+    return "".join(sorted(row.name for row in rows))
+
+
+@pytest.mark.parametrize("remote", ["folder", "s3", "dav"], indirect=True)
+def test_a_replaced_tag_is_the_latest_runs_and_a_prune_spares_it(remote, root, tmp_path):
+    for release, runs in enumerate([("ab",), ("b", "c")]):
+        for texts in runs:
+            open_cache(root, tag="t").builds.tiers.open_tag()
+            use(root, "t", texts)
+        push(root, remote, "t", replace=bool(release))
+    push(root, remote, "t")  # It does not bring the last release back.
+    (tag,) = cli_json("tags", "--remote", KERNELCACHE_REMOTE=remote)
+    (own,) = cli_json("tags")
+    assert [(t["name"], t["entries"], t["missing"]) for t in (tag, own)] == [("t", 2, 0)] * 2
+    assert all(t["size"] and 0 <= time.time() - t["changed"] < 600 for t in (tag, own))
+    client = open_cache(root, remote=remote).builds.tiers.client
+    assert sets.prune(client, None, float("inf"), 0, dry_run=False).entries == 1
+    assert pulled(tmp_path / "pod", remote, "t") == "bc"
+
+
+def test_a_push_puts_back_what_a_prune_beside_it_took(root, tmp_path, monkeypatch):
+    remote, remove, wait = tmp_path / "remote", upkeep._remove, sets.prune_notices.wait
+    use(root, "old", "ab"), use(root, "new", "bc")
+    push(root, remote, "old")
+    has_chosen, is_awaited = threading.Event(), threading.Event()
+
+    def remove_late(*arguments):
+        has_chosen.set()
+        assert is_awaited.wait(60)
+        time.sleep(0.3)  # A push that did not wait would be done by now.
+        return remove(*arguments)
+
+    monkeypatch.setattr(upkeep, "_remove", remove_late)
+    monkeypatch.setattr(sets.prune_notices, "wait", lambda r: (is_awaited.set(), wait(r)))
+    client = open_cache(root, remote=remote).builds.tiers.client
+    with ThreadPoolExecutor() as pool:
+        pruned = pool.submit(sets.prune, client, "old", float("inf"), None, False)
+        assert has_chosen.wait(60)
+        push(root, remote, "new")
+    assert pruned.result().entries == 2
+    assert pulled(tmp_path / "pod", remote, "new") == "bc"
+    assert all(any(folder.iterdir()) for folder in remote.glob("v1/records/*"))
+
+
+def test_a_tag_keeps_more_pushes_at_one_moment_than_its_index_holds(tmp_path, monkeypatch):
+    remote, put, texts = tmp_path / "remote", layout.Remote.put, "abcde"
+    all_have_read, turn = threading.Barrier(len(texts)), threading.Lock()
+
+    def put_late(self, store, record, *rest, **options):
+        if record.backend == "tag" and not record.metadata["includes"]:
+            all_have_read.wait(60)
+        with turn:
+            put(self, store, record, *rest, **options)
+
+    monkeypatch.setattr(layout, "MAX_VARIANTS", 2)
+    monkeypatch.setattr(layout.Remote, "put", put_late)
+    for text in texts:
+        use(tmp_path / text, "t", text)
+    with ThreadPoolExecutor(len(texts)) as pool:
+        list(pool.map(lambda text: push(tmp_path / text, remote, "t"), texts))
+    assert pulled(tmp_path / "pod", remote, "t") == texts

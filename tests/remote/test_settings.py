@@ -93,6 +93,7 @@ EVERY = {
     "ship_sources": True,
     "precompile_headers": False,
     "tag": "model",
+    "verbose": True,
 }
 SECRETS = f'signing_key = "{SECRET}"\nremote = "https://ci:hunter2@127.0.0.1"\ntag = "off"'
 
