@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+from kernelcache.adapters import machine
 from kernelcache.adapters.interface import (
     Adapter,
     Backend,
@@ -20,10 +21,9 @@ from kernelcache.adapters.platforms import Platform
 from kernelcache.adapters.sources import check_format
 from kernelcache.adapters.toolchain.input_recorder import InputRecorder
 from kernelcache.adapters.toolchain.roots import Root
-from kernelcache.base import host
 from kernelcache.base.hashes import join
 from kernelcache.base.stamps import Stamps
-from kernelcache.cache.action import Inputs, Library, Needs, Outputs
+from kernelcache.cache.action import Inputs, Library, Outputs
 from kernelcache.errors import KernelCacheError, SpecError, ToolchainError, Unloadable
 from kernelcache.spec import KernelSpec, Source
 
@@ -57,9 +57,9 @@ class External(Backend):
         return f"{sort} adapter {type(self._adapter).__module__}.{type(self._adapter).__name__}"
 
     def plan(self, request: Request) -> Plan | MemoryPlan:
-        spec, needs = _resolved(request, self.platform), Needs.of_machine()
-        if "native" in request.target.archs or any("=native" in flag for flag in spec.flags):
-            needs.assume(cpu=host.cpu_identity())
+        spec = _resolved(request, self.platform)
+        native = "native" in request.target.archs or any("=native" in flag for flag in spec.flags)
+        needs = machine.needs(native=native)
         roots, device = request.roots() | _flag_roots(request), request.target.device
         stores = _stores(self._adapter)
         try:

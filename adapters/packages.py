@@ -2,7 +2,8 @@
 
 import os
 import sys
-from importlib.machinery import PathFinder
+from importlib.machinery import PathFinder, SourceFileLoader
+from types import ModuleType
 
 
 def find_package(name: str) -> str | None:
@@ -11,12 +12,8 @@ def find_package(name: str) -> str | None:
     return os.path.dirname(spec.origin) if spec and spec.origin else None
 
 
-def read_constants(path: str) -> dict[str, str]:
-    """The quoted values of a generated file's lines such as `a = b = "1.0"`. Raises OSError."""
-    constants: dict[str, str] = {}
-    with open(path, encoding="utf-8", errors="replace") as lines:
-        for line in lines:
-            *names, value = (part.strip() for part in line.split("="))
-            if value.startswith(("'", '"')):
-                constants |= {name.partition(":")[0]: value.strip("'\"") for name in names}
-    return constants
+def run_file(path: str) -> ModuleType:
+    """One file of a package that imports nothing of it, such as its version. Raises OSError."""
+    module = ModuleType("file")
+    SourceFileLoader(module.__name__, path).exec_module(module)
+    return module

@@ -13,16 +13,10 @@ from kernelcache.adapters.toolchain.texts import read_text as read_text
 from kernelcache.base.hashes import to_bytes
 from kernelcache.base.stamps import Watch
 from kernelcache.errors import SpecError
+from kernelcache.migrations.older_kernels import SOURCE_KEYS
 from kernelcache.spec import KernelSpec, Source
 
 Hook: TypeAlias = Callable[[str, str], "str | tuple[str | bytes, str] | None"]
-
-
-@dataclass(frozen=True)
-class KeyedAs(Source):
-    """A helper's source that keeps the key of an earlier text. Its own text must never change."""
-
-    digest: str
 
 
 @dataclass(eq=False)
@@ -38,7 +32,6 @@ class Unit:
     """What a hook said it returned; None for plain source."""
     payload: bytes | None = None
     """A binary from a hook, which stands in for compiling `text`."""
-    keyed_as: str | None = None
 
     @property
     def suffix(self) -> str:
@@ -50,7 +43,8 @@ class Unit:
 
     @property
     def key(self) -> str:
-        return f"{self.name}:{self.keyed_as or self.digest}{self.format or ''}"
+        digest = self.digest
+        return f"{self.name}:{SOURCE_KEYS.get(digest, digest)}{self.format or ''}"
 
     @property
     def digest(self) -> str:
@@ -68,8 +62,7 @@ def read_units(spec: KernelSpec, suffix: str, watch: Watch) -> list[Unit]:
         elif isinstance(item, Source):
             if not item.name or "/" in item.name or not item.name.isprintable():
                 raise SpecError(f"a Source's name must be a plain file name, not {item.name!r}")
-            keyed_as = item.digest if isinstance(item, KeyedAs) else None
-            unit = Unit(item.name, clean_text(item.text), item.folder, keyed_as=keyed_as)
+            unit = Unit(item.name, clean_text(item.text), item.folder)
         else:
             if _names_a_file(item):
                 raise SpecError(f"a str is source text; for the file, pass Path({item!r})")

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, TypeVar
 import kernelcache.adapters.backends.tvm
 import kernelcache.adapters.cpu.platform  # noqa: F401
 from kernelcache.adapters import targets
+from kernelcache.adapters.calls import tokens
 from kernelcache.adapters.interface import Context, Loaded, MemoryPlan, Plan, Request
 from kernelcache.adapters.origin import Origin
 from kernelcache.adapters.planner import Adapter, Planner
@@ -117,7 +118,7 @@ class KernelCache:
 
             given = (request.target.kind, request.label.backend) in self.planner.given
             origin = Origin(request, self.planner.hook is not None, given)
-            module = Module(loaded, info, origin, plan.request)
+            module = Module(loaded, info, origin, tokens.name_for(plan.request, inputs))
             if not inputs.untracked:
                 slot = Slot(module, plan.toolchain, plan.abi, plan.device, inputs.user, record_path)
                 self._memory.add(plan.request, slot)

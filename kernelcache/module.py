@@ -1,9 +1,9 @@
 """What `load` returns."""
 
+import operator
 import sys
 from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,17 +23,26 @@ class CacheInfo:
     library_path: Path | None
 
 
+class _ReceiversLoad:
+    """Is unpickled as `kernelcache.load`, which has the receiver's default cache."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from pkgutil import resolve_name
+
+        return resolve_name, ("kernelcache:load",)
+
+
 class Module:
     """A loaded library: `module.name` or `module["name"]` is a kernel.
 
     `unwrap` and `cache_info` are the only reserved names; index for a kernel called either.
     """
 
-    def __init__(self, loaded: Loaded, info: CacheInfo, origin: Origin, request: str) -> None:
+    def __init__(self, loaded: Loaded, info: CacheInfo, origin: Origin, name: str) -> None:
         self.__loaded = loaded
         self.__functions = origin.request.spec.functions
         self.__origin = origin
-        self.__token = tokens.assign(self, request)
+        self.__token = tokens.assign(self, name, info.key)
         self.__kernels: dict[str, Any] = {}
         self.cache_info = info
 
@@ -79,8 +88,7 @@ class Module:
         return None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The default cache is the receiver's. Pickles name `load` by its file, so it stays there.
-        return import_module("kernelcache").load, (self.__origin.spec(),)
+        return operator.call, (_ReceiversLoad(), self.__origin.spec())
 
     def __copy__(self) -> Self:
         return self

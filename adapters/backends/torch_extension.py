@@ -3,6 +3,7 @@
 Only a load imports torch.
 """
 
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from typing import Any
 from kernelcache.adapters import DEFAULT_KIND
 from kernelcache.adapters.calls.kernel import Kernel, Traits, Writes
 from kernelcache.adapters.interface import Loaded, Plan, Request
-from kernelcache.adapters.packages import find_package, read_constants
+from kernelcache.adapters.packages import find_package, run_file
 from kernelcache.adapters.platforms import Target
 from kernelcache.adapters.shared_library.backend import NativeBackend
 from kernelcache.adapters.shared_library.recipe import Glue, Sdk
@@ -35,6 +36,9 @@ NAME = "TORCH_EXTENSION_NAME"
 _ADVICE = "run `pip install torch`"
 _HEADER = "#include <torch/extension.h>\n"
 _NAMESPACE = re.compile(r"\b(?:STABLE_)?TORCH_LIBRARY(?:_FRAGMENT|_IMPL)?\s*\(\s*(\w+)")
+_SYMBOL_BYTES = 8 << 20  # A library ends with the names of its symbols.
+_definers: dict[str, str] = {}
+"""The path of the library that has defined each TORCH_LIBRARY namespace."""
 
 
 @dataclass(eq=False)
@@ -124,17 +128,17 @@ def _find_torch() -> _Torch:
     if (folder := find_package("torch")) is None:
         raise ToolchainError(f"the torch_extension backend needs torch; {_ADVICE}")
     try:
-        values = read_constants(f"{folder}/version.py")
+        built = run_file(f"{folder}/version.py")  # Its metadata has no commit or CUDA release.
         with open(f"{folder}/utils/cpp_extension.py", "rb") as builder:
             standard = re.search(rb"""-fPIC['"], ['"]-std=(c\+\+\d+)""", builder.read())
         return _Torch(
             folder,
-            values["__version__"],
-            values.get("git_version", ""),
-            values.get("cuda", ""),
+            built.__version__,
+            built.git_version,
+            built.cuda or "",
             standard[1].decode() if standard else "c++20",
         )
-    except (OSError, KeyError) as error:
+    except (OSError, AttributeError) as error:
         raise ToolchainError(f"the torch in {folder} is incomplete ({error}); {_ADVICE}") from None
 
 
@@ -158,7 +162,15 @@ def load_library(path: str, name: str, *, under_own_name: bool = False) -> Any:
     import torch
 
     try:
+        defined, real = _namespaces_defined(path, name), os.path.realpath(path)
+        for space in defined:
+            if _definers.get(space, real) != real and _has_operators(space):
+                raise LoadError(
+                    f"cannot load the extension {name}: another build has defined "
+                    f"TORCH_LIBRARY({space}), which torch allows once in a process; restart Python"
+                )
         opened = ctypes.CDLL(path)
+        _definers.update(dict.fromkeys(defined, real))
     except OSError as error:
         raise Unloadable(f"cannot load the extension {name}: {error}") from error
     # Python finds the init function by the last part alone.
@@ -175,6 +187,20 @@ def load_library(path: str, name: str, *, under_own_name: bool = False) -> Any:
     except (ImportError, OSError) as error:
         raise LoadError(f"cannot load the extension {name}: {error}") from error
     return module
+
+
+def _namespaces_defined(path: str, name: str) -> set[str]:
+    """Those of the library's TORCH_LIBRARY blocks. A second block for one would end the process."""
+    with open(path, "rb") as file:
+        file.seek(max(os.fstat(file.fileno()).st_size - _SYMBOL_BYTES, 0))
+        found = re.findall(rb"TORCH_LIBRARY_static_init_(\w+)", file.read())
+    return {name if space == NAME else space for space in map(os.fsdecode, found)}
+
+
+def _has_operators(namespace: str) -> bool:
+    """False for a macro that stood for a namespace: a block's symbol has the macro's own name."""
+    names = sys.modules["torch._C"]._dispatch_get_all_op_names()  # noqa: SLF001
+    return any(name.startswith(f"{namespace}::") for name in names)
 
 
 def _kernel(name: str, found: Any) -> Any:

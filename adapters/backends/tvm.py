@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from kernelcache.adapters.calls.kernel import Kernel, Traits, Writes
@@ -10,19 +9,15 @@ from kernelcache.adapters.calls.pointers import ptr
 from kernelcache.adapters.calls.symbols import symbol_of
 from kernelcache.adapters.calls.tensors import check_call
 from kernelcache.adapters.calls.tvm_library import ADVICE, TvmLibrary, open_core
-from kernelcache.adapters.interface import Loaded, Request
-from kernelcache.adapters.packages import find_package, read_constants
-from kernelcache.adapters.shared_library.backend import (
-    BINDING_ABI,
-    BINDING_COMPATIBLE,
-    NativeBackend,
-)
+from kernelcache.adapters.interface import Loaded, Plan, Request
+from kernelcache.adapters.packages import find_package, run_file
+from kernelcache.adapters.shared_library.backend import BINDING_ABI, NativeBackend
 from kernelcache.adapters.shared_library.recipe import Glue, Sdk
 from kernelcache.base import host
 from kernelcache.base.forks import cached_property
-from kernelcache.base.versions import parse_version
 from kernelcache.cache.action import Library
 from kernelcache.errors import ToolchainError
+from kernelcache.migrations import older_kernels
 
 if TYPE_CHECKING:
     from kernelcache.adapters.calls.tvm_calls import Signature
@@ -34,6 +29,12 @@ class TvmFfi(NativeBackend):
     def describe(self) -> str:
         return f"{super().describe()}, {self.sdk.abi['tvm_ffi']}"
 
+    def plan(self, request: Request) -> Plan:
+        plan = super().plan(request)
+        if not plan.missing_tool and self.context.steps.builds.settings.on_miss != "error":
+            plan.obstacle = older_kernels.or_first_binding(plan.obstacle)
+        return plan
+
     def glue(self, request: Request) -> Sequence[Glue]:
         from kernelcache.adapters.shared_library.binding import for_tvm_ffi
 
@@ -43,7 +44,7 @@ class TvmFfi(NativeBackend):
         if not self._has_core:
             open_core(self.sdk.library_dirs["tvm_ffi_lib"])
             self._has_core = True
-        shared = TvmLibrary(str(library.path))
+        shared = TvmLibrary(self.path_to_load(request, library))
         bound = request.spec.functions  # The library may export more by itself.
 
         def kernel(name: str) -> Any:
@@ -86,7 +87,7 @@ class TvmFfi(NativeBackend):
             abi={"tvm_ffi": release, **BINDING_ABI},
             compatible={
                 "tvm_ffi": lambda built: built.startswith(series) and accepts(built),
-                **BINDING_COMPATIBLE,
+                **older_kernels.COMPATIBLE,
             },
         )
 
@@ -98,11 +99,11 @@ def package_folder() -> str:
 
 
 def _version(package: str) -> str:
-    with suppress(OSError, KeyError):
-        numbers = parse_version(read_constants(f"{package}/_version.py")["version"], 3)
-        if len(numbers) == 3:
-            return ".".join(map(str, numbers))
-    raise ToolchainError(f"the tvm-ffi in {package} has no version; {ADVICE}")
+    """Not from importlib.metadata, which would add 24 ms of CPU time to every program's start."""
+    try:
+        return ".".join(map(str, run_file(f"{package}/_version.py").version_tuple[:3]))
+    except (OSError, AttributeError):
+        raise ToolchainError(f"the tvm-ffi in {package} has no version; {ADVICE}") from None
 
 
 class _Function:

@@ -57,8 +57,8 @@ class Code(int):
 
     @property
     def size(self) -> int:
-        """Of a value, in bytes. Binding version 1 described a struct as OTHER, with bits."""
-        return self.bits if self.kind == STRUCT else self.bits // 8
+        """Of a struct, in bytes."""
+        return self.bits
 
     @property
     def dtype(self) -> str:

@@ -8,6 +8,8 @@ from typing import Any, Self, TypeAlias
 
 Writes: TypeAlias = Callable[[int | str], bool]
 """Whether a kernel may write the argument at a position (from 0), or with a keyword."""
+SEES_TRACERS = "kernelcache_sees_tracers"
+"""A symbol of each library whose native calls go to Python while torch is tracing."""
 _VECTORCALL = 1 << 11  # Py_TPFLAGS_HAVE_VECTORCALL
 _FLAGS_WORD = 21  # Of `tp_flags` in a type object.
 
@@ -27,14 +29,13 @@ class Traits:
         self.effects = effects
 
     def traceable(self, call: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap the Python path of a call, which is where torch.export's stand-ins arrive."""
+        """Wrap the Python path of a call, which is where torch.export and make_fx arrive."""
 
         def function(*args: Any, **options: Any) -> Any:
-            torch = sys.modules.get("torch._C")
-            if torch is not None and torch._len_torch_dispatch_stack():  # noqa: SLF001
+            if may_be_tracing():
                 from kernelcache.adapters.calls import torch_op
 
-                if torch_op.has_stand_in([*args, *options.values()]):
+                if torch_op.is_traced([*args, *options.values()]):
                     return torch_op.record(self.token, self.name, args, options)
             return call(*args, **options)
 
@@ -126,6 +127,18 @@ def _inherit_vectorcall(subclass: type) -> None:
         )
         if flags.value == subclass.__flags__:
             flags.value |= _VECTORCALL
+
+
+def may_be_tracing() -> bool:
+    """A quick test for the tracers that run the program: torch.export, make_fx, torch.jit.trace."""
+    if (core := sys.modules.get("torch._C")) is None:
+        return False
+    if core._len_torch_dispatch_stack() or core._is_tracing():  # noqa: SLF001
+        return True
+    if not core._is_torch_function_mode_enabled():  # noqa: SLF001 - `pre_dispatch` sets only this.
+        return False
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return proxies is not None and proxies.get_proxy_mode() is not None
 
 
 def dynamo_is_tracing() -> bool:

@@ -13,13 +13,17 @@ from typing import Any
 from kernelcache.adapters.calls.pointers import is_array, ptr
 
 _NEVER_TENSORS = frozenset({int, float, bool, str, bytes, type(None)})
-# In the order of `KcProbes` in python.h: at::native::is_neg and is_conj, then two of torch's C ABI.
+# In the order of `KcProbes` in python.h: at::native::is_neg and is_conj, two of torch's C ABI, and
+# c10::impl::tls_is_dispatch_key_included.
 _PROBES = (
     "_ZN2at6native6is_negERKNS_6TensorE",
     "_ZN2at6native7is_conjERKNS_6TensorE",
     "aoti_torch_get_storage_offset",
     "aoti_torch_get_storage_size",
+    "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE",
 )
+_TRACERS = ("Tracer", "Python", "PreDispatch")  # The dispatch keys of torch.jit.trace and make_fx.
+_LAYOUT = struct.Struct("6P3H")
 
 
 def torch_type() -> Any:
@@ -72,9 +76,10 @@ def torch_probes(kind: type) -> bytes | None:
     try:
         library = ctypes.CDLL(core.__file__)  # A look-up also searches what it links.
         functions = [ctypes.cast(library[name], ctypes.c_void_p).value for name in _PROBES]
-        return struct.pack("5P", places[held.index(sample._cdata)], *functions)  # noqa: SLF001
-    except (OSError, AttributeError, ValueError):
-        return bytes(5 * word)
+        keys = [int(core._parse_dispatch_key(name)) for name in _TRACERS]  # noqa: SLF001
+        return _LAYOUT.pack(places[held.index(sample._cdata)], *functions, *keys)  # noqa: SLF001
+    except (OSError, AttributeError, TypeError, ValueError):
+        return bytes(_LAYOUT.size)
 
 
 def _fault(tensor: Any, plain: type) -> str | None:

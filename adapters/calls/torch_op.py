@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from kernelcache.adapters.calls import tokens
@@ -34,18 +35,22 @@ def call(token: str, name: str, /, *args: Any, **options: Any) -> Any:
 
 def record(token: str, name: str, args: Sequence[Any], options: Mapping[str, Any]) -> None:
     """For a tracer that runs the program itself, as torch.export does. It has no graph breaks."""
+    if torch.jit.is_tracing():  # It cannot record an operator that takes a list of texts.
+        raise RuntimeError(f"torch.jit.trace cannot record the kernel {name}; use torch.export")
     why, operands = _operands(token, name, args, options)
     if why:
         raise RuntimeError(why)
     torch.ops.kernelcache.call.default(*operands)
 
 
-def has_stand_in(value: Any) -> bool:
-    """Whether an argument is, or holds, a tracer's stand-in for a tensor or a number."""
+def is_traced(value: Any) -> bool:
+    """Whether an argument is, or holds, a tensor or a number that a tracer is following."""
     if isinstance(value, list | tuple):
-        return any(map(has_stand_in, value))
+        return any(map(is_traced, value))
     value = value.value if isinstance(value, ptr) else value
-    return isinstance(value, _SYMBOLS) or (isinstance(value, torch.Tensor) and is_fake(value))
+    if isinstance(value, torch.Tensor):
+        return is_fake(value) or torch.jit.is_tracing() or get_proxy_mode() is not None
+    return isinstance(value, _SYMBOLS)
 
 
 def _is_kernel(token: str, name: str) -> bool:

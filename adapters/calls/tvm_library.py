@@ -13,9 +13,11 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from kernelcache.adapters.calls.kernel import SEES_TRACERS, may_be_tracing
 from kernelcache.adapters.calls.symbols import symbol_of, unloadable
 from kernelcache.base.forks import cached_property
 from kernelcache.errors import ToolchainError
+from kernelcache.migrations.older_kernels import seeing_tracers
 
 ADVICE = "run `pip install apache-tvm-ffi`, or pass backend='ctypes'"
 
@@ -94,6 +96,8 @@ class TvmLibrary:
         made: list[Callable[..., Any]] = []
         fallbacks = (checked, self._take_error, unchecked)
         _ENTRY_POINT(offer)(None, _TWO_VALUES.pack(id(made), id(fallbacks)), 2, None)
+        if made and not _dlsym(self._handle, SEES_TRACERS.encode()):
+            return seeing_tracers(made[0], checked, may_be_tracing)
         return made[0] if made else None
 
     def _take_error(self) -> int:

@@ -65,13 +65,6 @@ class Driver:
         is_there = current and self.integer("cuCtxGetDevice") == device
         return current if is_there else self.primary(device)
 
-    def in_own_context(self) -> bool:
-        """Whether the caller has made a context current that is not a primary one."""
-        current = self.handle("cuCtxGetCurrent")
-        if not current or current in self._contexts.values():
-            return False
-        return current != self.primary(self.integer("cuCtxGetDevice"))
-
     def module_space(self, device: int) -> int:
         """Tells apart the contexts of a device that cannot share a module. Zero is the primary.
 

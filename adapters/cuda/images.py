@@ -101,7 +101,11 @@ class Images:
         return address, size.value
 
     def _choose(self, device: int) -> str | None:
-        """The newest cubin that runs there, or else the newest PTX."""
+        """The newest cubin that runs there, or else the newest PTX; the most specific of those."""
+
+        def rank(arch: CudaArch) -> tuple[int, ...]:
+            return not arch.ptx, arch.major, arch.minor, arch.suffix == "a", arch.suffix == "f"
+
         gpu = self._gpus[device]
         fitting = [arch for arch in map(CudaArch.parse, self._images) if arch.runs_on(gpu)]
-        return str(max(fitting, key=lambda arch: (not arch.ptx, arch))) if fitting else None
+        return str(max(fitting, key=rank)) if fitting else None

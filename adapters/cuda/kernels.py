@@ -18,6 +18,7 @@ from kernelcache.adapters.calls.codes import POINTER, VOID, Code
 from kernelcache.adapters.calls.kernel import Writes
 from kernelcache.adapters.cuda import arguments, streams
 from kernelcache.adapters.cuda.images import Function, Images
+from kernelcache.migrations.older_kernels import type_code
 
 _COOPERATIVE, _CLUSTER, _DEPENDENT_LAUNCH = 2, 4, 6  # CUlaunchAttributeID
 _ATTRIBUTE = struct.Struct("I4x3I52x")  # CUlaunchAttribute
@@ -43,7 +44,7 @@ class DeviceKernel:
         self._images, self._driver = images, images.driver
         self._functions: dict[tuple[int, int], Function] = {}
         self._cupy_kinds: dict[int, tuple[Any, Any, Any]] = {}
-        self.codes = list(map(Code, images.codes(name) or ()))
+        self.codes = [Code(type_code(code)) for code in images.codes(name) or ()]
         self.__name__ = name
 
     def __call__(
@@ -152,7 +153,7 @@ class DeviceKernel:
             config = _CONFIG.pack(*shape, shared, stream, ctypes.addressof(kept), len(extras))
             return int(library.cuLaunchKernelEx(config, function, table, None))
 
-    # The rest is shared with launcher.h, which calls it by name. So does binding version 1's.
+    # The rest is shared with launcher.h, which calls it by name.
 
     def pointer(self, index: int, value: Any) -> tuple[int, int, int]:
         """A tensor's address, device and current stream.
@@ -197,8 +198,7 @@ class DeviceKernel:
         return self._driver.primary(device)
 
     def fail(self, status: int, *shape: int) -> None:
-        if 0 not in shape[:3]:  # Binding version 1's launcher passes some empty grids on.
-            raise RuntimeError(
-                f"{self.__name__}: the launch with grid={shape[:3]}, block={shape[3:]} failed: "
-                f"{self._driver.error_text(status)}"
-            )
+        raise RuntimeError(
+            f"{self.__name__}: the launch with grid={shape[:3]}, block={shape[3:]} failed: "
+            f"{self._driver.error_text(status)}"
+        )

@@ -2,41 +2,34 @@
 
 import ctypes
 import logging
-from collections.abc import Callable
 from typing import Any
 
-from kernelcache.adapters.calls import tensors
-from kernelcache.adapters.calls.kernel import Kernel, Traits
+from kernelcache.adapters.calls.kernel import SEES_TRACERS, Kernel, Traits, may_be_tracing
 from kernelcache.adapters.calls.pointers import ptr
 from kernelcache.adapters.cuda.driver import Driver
 from kernelcache.adapters.cuda.images import Images
 from kernelcache.adapters.cuda.kernels import DeviceKernel
 from kernelcache.adapters.interface import Context
-from kernelcache.adapters.sources import KeyedAs
 from kernelcache.base.forks import cached_property
 from kernelcache.errors import KernelCacheError
-from kernelcache.spec import KernelSpec
+from kernelcache.migrations.older_kernels import seeing_tracers
+from kernelcache.spec import KernelSpec, Source
 
 log = logging.getLogger("kernelcache")
 
-# It keeps the key of binding version 1's launcher, so that a machine with no compiler finds that
-# one. The header is an input like any other, so a machine with a compiler rebuilds after an edit.
 SPEC = KernelSpec(
-    KeyedAs(
-        "launcher.cpp",
-        "#include <kernelcache/launcher.h>\n",
-        "d5553901dd1ecd13b43478ff514ba6b606fbba35269c59ce2748d5c29a5908bd",
-    ),
+    Source("launcher.cpp", "#include <kernelcache/launcher.h>\n"),
     backend="ctypes",
     flags=["-O2"],
     name="nvrtc launcher",
 )
-# In the order of `Driver` in launcher.h. Binding version 1 takes the first four.
+# In the order of `Driver` in launcher.h.
 _CALLS = (
     *("cuLaunchKernel", "cuCtxGetCurrent", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2"),
     *("cuCtxGetDevice", "cuLaunchKernelEx"),
 )
-_OBJECT = ctypes.py_object
+_WRAP = "kernelcache_wrap2"
+_PROTOTYPE = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, *[ctypes.py_object] * 5)
 
 
 class Launcher:
@@ -45,25 +38,15 @@ class Launcher:
         self._calls = tuple(map(driver.address, _CALLS))
 
     def kernel(self, images: Images, name: str) -> Kernel:
-        kernel, library, calls = DeviceKernel(images, name), self._library, self._calls
+        kernel = DeviceKernel(images, name)
         traits = Traits(name, kernel.effects)
-        call = traits.traceable(kernel)
-        if self._wrap is not None:
-            call = self._wrap(name.encode(), kernel, call, ptr, calls, tuple(kernel.codes))
-        elif library is not None:
-            prototype = ctypes.PYFUNCTYPE(_OBJECT, _OBJECT, ctypes.c_char_p, _OBJECT)
-            wrap = prototype(("kernelcache_wrap", library))
-            launch = wrap(kernel, name.encode(), (*calls[:4], *kernel.codes))
-            call = traits.traceable(_guarded(launch, kernel, images))
+        call = python = traits.traceable(kernel)
+        if hasattr(self._library, _WRAP):
+            wrap = _PROTOTYPE((_WRAP, self._library))
+            call = wrap(name.encode(), kernel, python, ptr, self._calls, tuple(kernel.codes))
+            if not hasattr(self._library, SEES_TRACERS):
+                call = seeing_tracers(call, python, may_be_tracing)
         return Kernel(call, traits, kernel)
-
-    @cached_property
-    def _wrap(self) -> Any:
-        """None if the launcher is absent, or of binding version 1."""
-        if not hasattr(self._library, "kernelcache_wrap2"):
-            return None
-        prototype = ctypes.PYFUNCTYPE(_OBJECT, ctypes.c_char_p, *[_OBJECT] * 5)
-        return prototype(("kernelcache_wrap2", self._library))
 
     @cached_property
     def _library(self) -> Any:
@@ -72,13 +55,3 @@ class Launcher:
         except KernelCacheError as error:
             log.info("launching from Python, which is slower: %s", error)
             return None
-
-
-def _guarded(launch: Any, kernel: DeviceKernel, images: Images) -> Callable[..., None]:
-    """Binding version 1's launcher checks no torch tensor, and leaves the caller's context."""
-
-    def call(*args: Any, **options: Any) -> None:
-        tensors.check_call(kernel.__name__, args)
-        (kernel if images.driver.in_own_context() else launch)(*args, **options)
-
-    return call

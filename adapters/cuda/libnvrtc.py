@@ -19,7 +19,6 @@ from kernelcache.adapters.calls.symbols import binding_advice
 from kernelcache.adapters.cuda import releases
 from kernelcache.adapters.cuda.toolkit import DEFAULT_HOME, pip_folders
 from kernelcache.adapters.interface import Context
-from kernelcache.adapters.shared_library.backend import INCLUDE
 from kernelcache.adapters.toolchain.compilers import search, set_variables
 from kernelcache.base.capacity import GIB
 from kernelcache.base.forks import cached_property
@@ -72,7 +71,7 @@ class NvrtcLibrary:
         if parse_version(self.release) < (13,):  # Each pip package then has a folder of its own.
             homes += (h for h in pip_folders() if os.path.basename(h).startswith("cuda_"))
         folders = [os.path.join(h, name) for h in dict.fromkeys(homes) for name in _HEADER_FOLDERS]
-        return {"kernelcache": INCLUDE} | {f"nvrtc{i}": path for i, path in enumerate(folders)}
+        return {f"nvrtc{i}": path for i, path in enumerate(folders)}
 
     @cached_property
     def identity(self) -> dict[str, str]:

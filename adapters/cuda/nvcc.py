@@ -2,15 +2,23 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from kernelcache.adapters.cuda.architectures import CudaArch
 from kernelcache.adapters.cuda.device_kernels import kernels_in_ptx, refuse_kernels
 from kernelcache.adapters.shared_library import command_lines, objects
 from kernelcache.adapters.shared_library.builder import Builder
+from kernelcache.adapters.shared_library.recipe import Glue
 from kernelcache.adapters.shared_library.translation import Translation
 from kernelcache.adapters.shared_library.workspace import Workspace
 from kernelcache.adapters.toolchain import reports
-from kernelcache.adapters.toolchain.arguments import Argument, Role, optimizes, words_of
+from kernelcache.adapters.toolchain.arguments import (
+    Argument,
+    Role,
+    optimizes,
+    parse_for_linker,
+    words_of,
+)
 from kernelcache.cache.action import Outputs
 from kernelcache.errors import SpecError
 
@@ -20,10 +28,16 @@ _KEPT = "kc.kept"
 _PLAIN_VALUE = re.compile(r"[\w.+-]*", re.ASCII)
 _PLAIN_PATHS = re.compile(r"[\w./=+@-]*")
 _SHELL_SYNTAX = re.compile(r"[$`;&|<>(){}\\'\"\n*?!#]")
+# A relocatable object calls a function of this name, which only a device link defines.
+_REGISTERS = b"__cudaRegisterLinkedBinary_"
 _HOST_SUFFIXES = (".cc", ".cpp", ".cxx", ".c++", ".c")
 
 
 class NvccBuilder(Builder):
+    def build(self, glue: Sequence[Glue], folder: Path) -> Outputs:
+        self._refuse_own_device_link()
+        return super().build(glue, folder)
+
     def compile(self, space: Workspace, source: Translation) -> Outputs:
         if source.unit.is_c or source.unit.suffix.lower() in _HOST_SUFFIXES:
             return super().compile(space, source)
@@ -60,12 +74,36 @@ class NvccBuilder(Builder):
         return space.built(objects.OBJECT, recorder)
 
     def link(self, space: Workspace, names: Sequence[str]) -> Outputs:
-        """Code that was compiled with -rdc=true needs one more object, from a link of its own."""
-        if any(a.role is Role.RELOCATABLE and a.value != "false" for a in self._given()[0]):
-            command = [*self._nvcc(), "-Xcompiler", "-fPIC", "-dlink", *names, "-o", "kc.device.o"]
-            space.accept(space.run(command), "linking device code")
+        """Relocatable device code needs one more object, from a link of its own."""
+        if any(_REGISTERS in (space.folder / name).read_bytes() for name in names):
+            inputs = [word for word in self._libraries() if not _SHELL_SYNTAX.search(word)]
+            command = [*self._nvcc(), "-Xcompiler", "-fPIC", "-dlink", *names, *inputs]
+            space.accept(space.run([*command, "-o", "kc.device.o"]), "linking device code")
             names = [*names, "kc.device.o"]
         return super().link(space, names)
+
+    def _libraries(self) -> list[str]:
+        """The link's objects, static libraries and their folders, which may hold device code."""
+        words = []
+        for role, value, (first, *_) in parse_for_linker(self.recipe.flags.link):
+            if role in (Role.LIBRARY, Role.LIBRARY_FOLDER):
+                words.append(f"{'-l' if role is Role.LIBRARY else '-L'}{value}")
+            elif role is Role.OTHER and first.endswith((".a", ".o")) and first[0] != "-":
+                words.append(first)
+        return words
+
+    def _refuse_own_device_link(self) -> None:
+        """Its object names each source's device code by a path, and we compile a copy elsewhere."""
+        recipe = self.recipe
+        sources = (re.sub(r"\W", "_", unit.name, flags=re.ASCII) for unit in recipe.request.units)
+        registers = re.compile(rb"%s\w*_(?:%s)_" % (_REGISTERS, "|".join(sources).encode()))
+        for root, name in recipe.flags.link_files:
+            content = Path(recipe.flags.roots[root], name).read_bytes()
+            if b"link.stub" in content and registers.search(content):
+                raise SpecError(
+                    f"{name} is the result of `nvcc -dlink` for these sources; remove it from the "
+                    "link flags, since kernelcache links device code itself"
+                )
 
     def _nvcc(self) -> list[str]:
         nvcc, host = (tool.command for tool in self.recipe.compilers)

@@ -13,13 +13,14 @@ from kernelcache.adapters.cuda.platform import Cuda
 from kernelcache.adapters.cuda.variables import Variable
 from kernelcache.adapters.interface import Backend, Loaded, Plan, Request
 from kernelcache.adapters.platforms import Target
-from kernelcache.adapters.shared_library.backend import BINDING_ABI, BINDING_COMPATIBLE
+from kernelcache.adapters.shared_library.backend import BINDING_ABI
 from kernelcache.adapters.sources import check_format
 from kernelcache.base.forks import cached_property
 from kernelcache.base.hashes import join
 from kernelcache.base.versions import parse_version
 from kernelcache.cache.action import Library, Needs, Outputs
 from kernelcache.errors import LoadError, SpecError, ToolchainError
+from kernelcache.migrations import older_kernels
 
 
 class Nvrtc(Backend):
@@ -71,7 +72,7 @@ class Nvrtc(Backend):
         return Loaded(images, member)
 
     def _prepare(self, target: Target) -> tuple[Needs, NvrtcLibrary | None, Target]:
-        needs = self._on(target, Needs(abi=BINDING_ABI, compatible=BINDING_COMPATIBLE))
+        needs = self._on(target, Needs(abi=BINDING_ABI, compatible=older_kernels.COMPATIBLE))
         if target not in self._chosen:
             try:
                 self._chosen[target] = self._choose(target)

@@ -17,6 +17,7 @@ from kernelcache.adapters.calls.symbols import BINDING_FILE
 from kernelcache.adapters.cuda.architectures import CudaArch
 from kernelcache.adapters.cuda.libnvrtc import Job, NvrtcLibrary, Program
 from kernelcache.adapters.interface import Request
+from kernelcache.adapters.shared_library.backend import INCLUDE
 from kernelcache.adapters.shared_library.binding import shielded
 from kernelcache.adapters.shared_library.translation import line_directive
 from kernelcache.adapters.sources import Unit
@@ -47,7 +48,7 @@ _MAGIC = {"cubin": re.compile(rb"\x7fELF"), "ptx": re.compile(rb"(?sm).*?^[^\S\n
 def build(
     compiler: NvrtcLibrary, request: Request, flags: Flags, stamps: Stamps, folder: Path
 ) -> Outputs:
-    system = compiler.roots
+    system = {"kernelcache": INCLUDE} | compiler.roots
     spec, roots = request.spec, request.roots() | flags.roots
     arguments = parse(flags.compile)
     if values(arguments, Role.ARCHITECTURE):

@@ -43,7 +43,6 @@ from kernelcache.base.forks import KeyedLocks, cached_property
 from kernelcache.base.hashes import digest
 from kernelcache.base.stamps import Stamps
 from kernelcache.base.threads import in_parallel
-from kernelcache.base.versions import parse_version
 from kernelcache.cache.action import Inputs, Library, Needs, Outputs
 from kernelcache.errors import SpecError, ToolchainError, Unloadable
 
@@ -288,11 +287,13 @@ def _describe_torch(function: str) -> str:
     """From torch's files, since importing it takes seconds."""
     from importlib.metadata import PackageNotFoundError, version
 
+    from packaging.version import Version
+
     try:
         installed = version("torch")
     except PackageNotFoundError:
         raise ToolchainError(f"torch is not installed; on a Mac, {torch_runtime.INSTALL}") from None
-    if parse_version(installed) < torch_runtime.FIRST_VERSION[function]:
+    if Version(installed).release < torch_runtime.FIRST_VERSION[function]:
         raise torch_runtime.too_old(function, installed)
     # Only torch knows for sure. Until it is imported, every build for macOS is taken to have MPS.
     torch = sys.modules.get("torch")

@@ -9,12 +9,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from packaging.version import Version
+
 from kernelcache.adapters.calls import dlpack, tensors
 from kernelcache.adapters.metal.arguments import TensorArgument
 from kernelcache.adapters.metal.buffers import Buffer
 from kernelcache.adapters.metal.device import Device
 from kernelcache.adapters.metal.torch_runtime import on_mps
-from kernelcache.base.versions import parse_version
 from kernelcache.errors import ToolchainError
 
 # In older versions, `__dlpack__` adds a slice's offset to the buffer's handle, which breaks it.
@@ -77,7 +78,7 @@ def _owner(value: Any, what: str) -> Callable[[], object] | None:
     synchronize: Callable[[], object] | None = None
     torch, mlx = sys.modules.get("torch"), sys.modules.get("mlx.core")
     if torch and (on_mps(value) or isinstance(value, tensors.torch_type())):
-        if on_mps(value) and parse_version(torch.__version__) < _FIRST_TORCH:
+        if on_mps(value) and Version(torch.__version__).release < _FIRST_TORCH:
             raise ToolchainError(
                 f"{what}: taking MPS tensors by DLPack needs torch 2.10 or newer, and this is "
                 f"torch {torch.__version__}; upgrade it, or use backend='torch'"

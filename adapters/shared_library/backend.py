@@ -1,20 +1,19 @@
 """The base of every backend that builds a shared library."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
 
-from kernelcache.adapters import DEFAULT_KIND, targets
+from kernelcache.adapters import DEFAULT_KIND, machine, targets
+from kernelcache.adapters.calls.copies import own_path
 from kernelcache.adapters.calls.symbols import check_function_names
 from kernelcache.adapters.interface import Backend, Loaded, Plan, Request
 from kernelcache.adapters.platforms import Target, import_object
 from kernelcache.adapters.shared_library.recipe import Glue, NativePlatform, Recipe, Sdk
 from kernelcache.adapters.sources import check_format
 from kernelcache.adapters.toolchain import compilers
-from kernelcache.adapters.toolchain.announced import announced_roots
-from kernelcache.base import host
+from kernelcache.adapters.toolchain.announced import announced_roots, own_roots
 from kernelcache.base.forks import cached_property
 from kernelcache.base.hashes import join
 from kernelcache.cache.action import Action, Library, Needs, Outputs
@@ -22,15 +21,14 @@ from kernelcache.errors import LoadError, SpecError, ToolchainError
 
 INCLUDE = os.path.join(os.path.dirname(os.path.dirname(os.path.realpath(__file__))), "include")
 
-# Raise it with any change to how a build runs that can change what it produces. A test holds the
-# hash of the generated text for each version.
+# Raise it with any change to a build's commands, generated text or headers in `INCLUDE` after which
+# older entries must not be used. Those headers are not compared when an entry is looked up, so that
+# an upgrade alone rebuilds nothing. A test holds the hash of all three.
 RECIPE_VERSION = "3"
 # The binding version names what a stored binary and the Python that calls it agree on: exported
 # symbols, type codes and notes. It is in an entry's ABI, so it must fit even with no compiler.
-# Raise it with any change to those, and keep in the set only the older versions that this Python
-# can still call. An entry of version 1 names no version.
+# Raise it with any change to those. migrations/ says which older versions can still be called.
 BINDING_ABI = {"binding": "2"}
-BINDING_COMPATIBLE: dict[str, Callable[[str], bool]] = {"binding": {""}.__contains__}
 _SOURCE_FORMATS = {"c", "c++", "cpp", "cu", "cuda", "source"}
 
 
@@ -69,6 +67,9 @@ class NativeBackend(Backend):
         return needs, target
 
     def plan(self, request: Request) -> Plan:
+        return self._plan(request, may_replan=True)
+
+    def _plan(self, request: Request, *, may_replan: bool) -> Plan:
         kind = request.target.kind
         for unit in request.units:
             check_format(unit, _SOURCE_FORMATS, set())
@@ -78,25 +79,59 @@ class NativeBackend(Backend):
                 )
         check_function_names(request.spec.functions)
         flags, (needs, target) = request.read_flags(), self._needs_and_target(request.target)
-        request = request.aimed_at(target, needs)
+        asked, request = request, request.aimed_at(target, needs)
         if "=native" in " ".join([*flags.compile, *flags.link]):
             needs.assume(cpu=self._cpu)
         keyed = request.keyed(
             needs, flags.roots, flags=join(flags.compile), link_flags=join(flags.link)
         )
+        tools, platform = () if needs.missing_tool else self._compilers, self.platform
 
         def build(folder: Path) -> Outputs:
-            action, tools, platform = Action(**keyed), self._compilers, self.platform
+            if may_replan and self._have_changed(tools):
+                return self._build_with_new_tools(plan, asked, folder)
+            action = Action(**keyed)
+            action.roots = {**action.roots, "kernelcache": INCLUDE}
             recipe = Recipe(self.context, request, action, tools, flags, self.sdk, platform)
-            builder = import_object(platform.builder)(recipe)
-            return cast(Outputs, builder.build(self.glue(request), folder))
+            built: Outputs = import_object(platform.builder)(recipe).build(
+                self.glue(request), folder
+            )
+            if self._have_changed(tools):
+                built.inputs.untracked = "the compiler changed during the build"
+            return built
 
         def load(library: Library) -> Loaded:
             if why := self.platform.mismatch(request.target):
                 raise LoadError(why)
             return self.load(request, library)
 
-        return Plan(**keyed, build=build, load=load)
+        plan = Plan(**keyed, build=build, load=load)
+        return plan
+
+    def _have_changed(self, tools: Sequence[compilers.Tool]) -> bool:
+        """Whether the compilers were replaced since this process identified them."""
+        if all(tool.evidence.holds(self.context) for tool in tools):
+            return False
+        try:
+            now = self.platform.find_compilers(self.context)
+        except ToolchainError:
+            return True
+        return [(t.identity, t.roots) for t in now] != [(t.identity, t.roots) for t in tools]
+
+    def _build_with_new_tools(self, plan: Plan, request: Request, folder: Path) -> Outputs:
+        """`plan` is changed, so that the entry is stored under the compilers that built it."""
+        for name in ("_compilers", "tools", "_needs", "sdk"):
+            vars(self).pop(name, None)
+        fresh = self._plan(request, may_replan=False)
+        if fresh.missing_tool:
+            raise fresh.missing_tool
+        plan.toolchain, plan.abi, plan.roots = fresh.toolchain, fresh.abi, fresh.roots
+        plan.label = fresh.label
+        return fresh.build(folder)
+
+    def path_to_load(self, request: Request, library: Library) -> str:
+        owner = request.parts() | request.roots()
+        return own_path(library.path, owner, self.context.steps.builds)
 
     @cached_property
     def sdk(self) -> Sdk:
@@ -112,6 +147,7 @@ class NativeBackend(Backend):
             tools = self._compilers
         except ToolchainError as error:
             # A wrapper that is not here may have asked for native code.
+            roots |= own_roots(environ)
             return Needs(missing_tool=error, roots=roots, compatible={"cpu": self._cpu.__eq__})
         identity = {
             "recipe": RECIPE_VERSION,
@@ -125,16 +161,16 @@ class NativeBackend(Backend):
             roots |= announced
         self.context.stamps.save()
         abi = {"cpu": self._cpu} if any(tool.native for tool in tools) else {}
-        return Needs(toolchain=identity, roots=roots | {"kernelcache": INCLUDE}, abi=abi)
+        return Needs(toolchain=identity, roots=roots | own_roots(environ), abi=abi)
 
     @cached_property
     def _needs(self) -> Needs:
-        sdk, tools, machine = self.sdk, self.tools, Needs.of_machine()
+        sdk, tools, here = self.sdk, self.tools, machine.needs()
         return replace(
             tools,
             roots={**tools.roots, **sdk.include, **sdk.library_dirs},
-            abi={**machine.abi, **sdk.abi, **tools.abi},
-            compatible={**machine.compatible, **sdk.compatible, **tools.compatible},
+            abi={**here.abi, **sdk.abi, **tools.abi},
+            compatible={**here.compatible, **sdk.compatible, **tools.compatible},
         )
 
     @cached_property
@@ -143,4 +179,4 @@ class NativeBackend(Backend):
 
     @cached_property
     def _cpu(self) -> str:
-        return host.cpu_identity()
+        return machine.this_machine("cpu")["cpu"]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from kernelcache.adapters.interface import Context, Request
 from kernelcache.adapters.platforms import Platform, Target
+from kernelcache.adapters.toolchain.announced import own_roots
 from kernelcache.adapters.toolchain.arguments import Argument
 from kernelcache.adapters.toolchain.compilers import Tool, ToolContext, variable_folders
 from kernelcache.adapters.toolchain.flags import Flags
@@ -101,3 +102,11 @@ class Recipe:
     @cached_property
     def system_roots(self) -> dict[str, str]:
         return {n: f for n, f in self.action.roots.items() if n not in self.user_roots}
+
+    @cached_property
+    def aliases(self) -> dict[str, str]:
+        """For each system root that is a folder of the user's own, its name in `own_roots`."""
+        own = own_roots(self.context.environ).items()
+        names = {folder: name for name, folder in own if name in self.action.roots}
+        roots = (item for item in self.system_roots.items() if item[0] not in self.sdk.include)
+        return {root: names[folder] for root, folder in roots if folder in names}

@@ -71,6 +71,7 @@ class Workspace:
         recipe = self.recipe
         stamps, system = recipe.context.stamps, recipe.system_roots
         recorder = InputRecorder(stamps, recipe.user_roots, system, self.folder, self._made)
+        recorder.aliases = recipe.aliases
         if recipe.flags.untracked:
             recorder.refuse(recipe.flags.untracked)
         return recorder

@@ -1,17 +1,39 @@
 """The folders that an environment announces to build tools, as conda, Spack and Homebrew do.
 
 A compiler does not read CPPFLAGS and its like by itself. Only their folders are taken: the rest,
-such as conda's `-O2 -march=nocona`, would make kernels slower. The folders are system roots, so
-a machine with no compiler does not need them.
+such as conda's `-O2 -march=nocona`, would make kernels slower. A machine with no compiler does not
+need the folders. Where it has one that is the user's own, its files are checked at every load.
 """
 
 import os
 import shlex
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
-from kernelcache.adapters.toolchain.arguments import Role, parse, values
+from kernelcache.adapters.toolchain.arguments import FOLDERS, Role, parse, values
 from kernelcache.adapters.toolchain.roots import Root
 from kernelcache.errors import ToolchainError
+
+_NAMING_FOLDERS = "CPPFLAGS CXXFLAGS CFLAGS LDFLAGS CXX NVCC_PREPEND_FLAGS NVCC_APPEND_FLAGS"
+# An image with no compiler often has these folders, without their headers.
+_INSTALLED = ("/usr/include", "/usr/lib", "/usr/local/include", "/usr/local/lib", "/usr/local/cuda")
+
+
+def own_roots(environ: Mapping[str, str]) -> dict[str, str]:
+    """The folders that variables name, but for those of installed packages.
+
+    Each is named by its place in its variable, which needs no compiler to work out.
+    """
+    installed, roots = list(_INSTALLED), {}
+    if conda := environ.get("CONDA_PREFIX"):
+        installed.append(os.path.join(os.path.realpath(conda), ""))
+    for name in filter(environ.get, _NAMING_FOLDERS.split()):
+        with suppress(ToolchainError):  # A build says so.
+            for index, folder in enumerate(values(parse(_words(environ, name)), *FOLDERS)):
+                real = os.path.realpath(os.path.join(environ.get("PWD", ""), folder))
+                if os.path.isdir(real) and not real.startswith(tuple(installed)):
+                    roots[f"{name.lower()}{index}"] = real
+    return roots
 
 
 def announced_roots(environ: Mapping[str, str], searched: Iterable[str]) -> dict[str, str]:

@@ -40,8 +40,6 @@ class ToolContext:
     timeout: float
     stamps: Stamps
     notes: Notes
-    relied_on: "dict[str, Evidence]" = field(default_factory=dict, kw_only=True, compare=False)
-    """The evidence behind the latest answer for each compiler, unless it is incomplete."""
 
 
 @dataclass(eq=False)
@@ -90,6 +88,7 @@ class Tool:
     fast_linker: str = ""
     archs: Sequence[str] = ()
     """The GPU architectures that it lists."""
+    evidence: Evidence = field(default_factory=Evidence)
 
     def __str__(self) -> str:
         name = self.identity.get("compiler") or self.identity.get(self.family)
@@ -116,12 +115,12 @@ def remembered(
     answers = context.notes.read("toolchain", name) or []
     for answer in answers:
         if (evidence := Evidence(**answer["basis"])).holds(context):
-            context.relied_on[name] = evidence
-            return Tool(**answer["tool"])
+            return Tool(**answer["tool"], evidence=evidence)
     tool, evidence = probe()
+    tool.evidence = evidence
     if tool.family and evidence.complete:
-        context.relied_on[name] = evidence
-        answer = {"tool": asdict(tool), "basis": asdict(evidence)}
+        described = asdict(tool)
+        answer = {"basis": described.pop("evidence"), "tool": described}
         context.notes.write("toolchain", name, [answer, *answers][:_ANSWERS_KEPT])
     return tool
 

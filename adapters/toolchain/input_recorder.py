@@ -52,6 +52,8 @@ class InputRecorder:
         self._user_roots = user_roots
         self._roots = {**user_roots, **system_roots}
         self._folder = folder
+        self.aliases: Mapping[str, str] = {}
+        """System roots whose files are the user's too, each with its root among those."""
         self._inputs = Inputs()
         self._noted: dict[Place, str] = {}
         self._statuses: dict[str, os.stat_result | None] = {}
@@ -68,7 +70,7 @@ class InputRecorder:
         return f"{self._roots.get(place[0], place[0]).rstrip('/')}/{place[1]}"
 
     def is_user(self, place: Place) -> bool:
-        return place[0] in self._user_roots or place[0] == "/"
+        return place[0] in self._user_roots or place[0] == "/" or place[0] in self.aliases
 
     def status(self, path: str) -> os.stat_result | None:
         """The status of a regular file, or None for anything else."""
@@ -97,7 +99,10 @@ class InputRecorder:
             path = self.path(place)
             digest = self._noted[place] = self._stamps.digest(path) if self.status(path) else ABSENT
             user = self.is_user(place) and not system
-            (self._inputs.user if user else self._inputs.system).add(*place, digest)
+            if user:
+                self._inputs.user.add(self.aliases.get(place[0], place[0]), place[1], digest)
+            if not user or place[0] in self.aliases:
+                self._inputs.system.add(*place, digest)
 
     def note_folder(self, folder: Place) -> None:
         """Make the build depend on every file below `folder`, and on no other appearing there."""

@@ -4,7 +4,6 @@ import os
 import stat
 from pathlib import Path
 
-from kernelcache.base.text import decode
 from kernelcache.errors import SpecError
 
 # Generated kernels reach a few megabytes; past this, a wrong file has been named.
@@ -22,7 +21,9 @@ def read_text(path: str | Path) -> str:
             data = file.read()
     except (OSError, ValueError) as error:
         raise SpecError(f"cannot read source {path}: {getattr(error, 'strerror', error)}") from None
-    return clean_text(decode(data))
+    if data.startswith((b"\xff\xfe", b"\xfe\xff")) or b"\0" in data[:4]:  # Compilers refuse it too.
+        raise SpecError(f"source {path} is not UTF-8 text; save it with the encoding UTF-8")
+    return clean_text(data.decode("utf-8", "surrogateescape"))
 
 
 def clean_text(text: str) -> str:

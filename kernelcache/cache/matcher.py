@@ -8,6 +8,7 @@ from kernelcache.base.stamps import Stamps, Watch
 from kernelcache.base.text import split_words
 from kernelcache.cache.action import Action, Inputs
 from kernelcache.cache.hit import NEW, Hit, Miss
+from kernelcache.migrations import older_kernels
 from kernelcache.migrations.weak_keys import weakness
 from kernelcache.store.disk import RecordFile, Store
 from kernelcache.store.files import Damaged
@@ -56,6 +57,8 @@ class Matcher:
         if why := self._objection(record):
             return Miss("machine", f"the stored entry is not trusted: {why}")
         try:
+            if action.missing_tool is None and (why := older_kernels.fault(record, store)):
+                return Miss("toolchain", why)
             inputs = Inputs()
             if blob := record.inputs.get("user"):
                 inputs.user = _read_inputs(store, blob)
@@ -113,6 +116,8 @@ def mismatch(record: Record, action: Action) -> Miss | None:
     if not own and (why := action.obstacle(record)):
         return Miss("machine", why)
     if action.missing_tool is None and record.toolchain != action.toolchain:
+        if older_kernels.has_same_tools(record, action.toolchain):
+            return None
         changes = [
             describe_change(name, built, here)
             for name in sorted({*record.toolchain, *action.toolchain})

@@ -8,8 +8,10 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from kernelcache.adapters.backends.tvm import package_folder
+from kernelcache.adapters.calls.copies import own_path
 from kernelcache.adapters.cuda.architectures import from_dotted
 from kernelcache.adapters.platforms import Target, find
 from kernelcache.base.stamps import Watch
@@ -32,6 +34,8 @@ _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r", "\
 _SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".cu")
 # The original leaves a missing symbol for the loader to find.
 _LINK_FLAGS = ["-Wl,--warn-unresolved-symbols"] if sys.platform == "linux" else []
+_names: WeakKeyDictionary[object, str | None] = WeakKeyDictionary()
+"""Each module's first name. Another name gets static variables of its own."""
 
 
 @drop_in("tvm_ffi.cpp")
@@ -125,10 +129,12 @@ def _load(spec: KernelSpec, folder: str | None, keep_alive: bool) -> Any:
     if keep_alive:
         with suppress(LoadError):  # The original has its own errors, so it has the last word.
             module = shared.current_cache().load(spec)
-            native, library = module.unwrap(), module.cache_info.library_path
+            if _names.setdefault(module, spec.name) == spec.name:
+                native, library = module.unwrap(), module.cache_info.library_path
     if library is None:
         library = shared.library_path(spec)
-        native = import_module("tvm_ffi").load_module(str(library), keep_module_alive=keep_alive)
+        path = own_path(library, {"name": str(spec.name)}, shared.current_cache().builds)
+        native = import_module("tvm_ffi").load_module(path, keep_module_alive=keep_alive)
     if folder is not None:
         shared.copy_out(spec, library, Path(folder, f"{spec.name}.so"))
     return native

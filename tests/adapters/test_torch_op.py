@@ -6,7 +6,7 @@ import pickle
 import pytest
 
 import kernelcache as kc
-from tests.support import AXPY, REPOSITORY, run_python
+from tests.support import AXPY, REPOSITORY, run_python, write
 from tests.test_docs import BLOCK
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("torch")]
@@ -115,6 +115,54 @@ def test_a_saved_program_runs_in_another_process(torch, tmp_path):
         print(model(torch.ones(2)).tolist())
     """
     assert run_python(code, tmp_path / "model.pt2", AXPY).stdout == "True\n[4.0, 4.0]\n"
+
+
+def test_a_saved_name_finds_its_kernel_in_any_order_or_fails(tmp_path):
+    for value in (1, 2):
+        write(tmp_path / f"{value}/v.h", f"#define V {value}")
+    code = """
+        from kernelcache.adapters.calls import tokens
+        def load(folder, extra):
+            os.environ["CXX"] = f"c++ -DEXTRA={extra}"
+            source = "#include <v.h>\\nint f() { return V + EXTRA; }"
+            spec = kc.KernelSpec(source, functions=["f"], backend="ctypes", include_dirs=[folder])
+            return kc.KernelCache().load(spec)
+        modules = [load(*pair.split("+")) for pair in sys.argv[1].split()]
+        for token in sys.argv[2:]:
+            try:
+                print(tokens.keep(token).f())
+            except LookupError as error:
+                print("several" if "several" in str(error) else "absent")
+        print(*[module.f.traits.token for module in modules] * (not sys.argv[2:]))
+    """
+
+    def served(*args):
+        return run_python(code, *args, cwd=tmp_path).stdout.split()
+
+    saved = served("1+0 2+0 1+10")
+    assert served("1+10 2+0 1+0", *saved) == ["1", "2", "11"]
+    assert served("2+10", *saved[:2]) == ["absent", "12"]
+    assert served("1+10 1+20", saved[0]) == ["several"]
+
+
+@pytest.mark.parametrize("stored_by", ["this release", "0.2.0"])
+def test_tracers_with_real_tensors_keep_the_call_or_refuse(torch, monkeypatch, module, stored_by):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    if stored_by == "0.2.0":
+        monkeypatch.setattr("kernelcache.adapters.calls.tvm_library.SEES_TRACERS", "absent")
+
+    def model(x):
+        module.axpy(2.0, x, y := torch.zeros_like(x), 1)
+        return y
+
+    assert model(torch.ones(1)) == 2
+    for before_dispatch in (False, True):
+        assert make_fx(model, pre_dispatch=before_dispatch)(torch.ones(1))(torch.ones(1) * 5) == 10
+    with pytest.raises(RuntimeError, match="cannot record the kernel axpy"):
+        torch.jit.trace(model, torch.ones(1))
+    with pytest.raises(RuntimeError, match="returns a value"):
+        make_fx(lambda x: x * module.first(x))(torch.ones(1))
 
 
 def test_what_cannot_be_traced_breaks_the_graph(torch, module):

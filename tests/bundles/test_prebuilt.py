@@ -54,7 +54,7 @@ def test_variants_are_ranked():
     ],
 )
 def test_a_variant_fits_its_own_backend_only(name, backends):
-    assert folder_names.parse(name).mismatch(replace(GPU, backends=backends)) is None
+    assert folder_names.parse(name).mismatch(replace(GPU, backends=backends, macos=(26, 0))) is None
     assert "not cuda or cpu" in folder_names.parse(name).mismatch(GPU)
 
 
@@ -77,6 +77,13 @@ def test_a_variant_fits_its_own_backend_only(name, backends):
 )
 def test_each_misfit_has_a_reason(name, why):
     assert why in folder_names.choose([name], GPU)[1][name]
+
+
+def test_compiled_metal_variants_are_passed_over_before_macos_26():
+    names = ["torch213-metal-aarch64-darwin", "torch-metal", "torch213-cpu-aarch64-darwin"]
+    mac = Machine("aarch64", "darwin", {"metal": None, "cpu": None}, torch=(2, 13), macos=(15, 7))
+    fitting, reasons = folder_names.choose(names, mac)
+    assert [variant.name for variant in fitting] == names[1:] and "macOS 26" in reasons[names[0]]
 
 
 def test_a_mac_without_torch_has_metal(monkeypatch):

@@ -114,6 +114,10 @@ def test_the_backend_binds_functions_and_operators(cache, tmp_path):
     assert module.add(2, 3) == module.unwrap().add(2, 3) == 5
     assert module["kc_backend::twice"](4) == module.twice(4) == 8
     assert "absent" not in module
+    text = OPERATOR.replace("NAMESPACE", "kc_edited")
+    assert cache.load(spec.replace(source=text, functions=())).twice(4) == 8
+    with pytest.raises(kc.LoadError, match=r"TORCH_LIBRARY\(kc_edited\).*restart Python"):
+        cache.load(spec.replace(source=text.replace("*= 2", "*= 3"), functions=()))
 
 
 def test_building_does_not_import_torch():

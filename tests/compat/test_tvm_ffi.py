@@ -139,6 +139,12 @@ def test_doc_strings_cubins_flags_and_the_build_directory(tmp_path):
     assert (theirs.last(), theirs.size(), theirs.standard()) == (1111, 2305, module.standard())
 
 
+def test_each_name_has_static_variables_of_its_own(tmp_path):
+    source = str(write(tmp_path / "k.cc", "static int calls;" + LIGHT % "++calls"))
+    assert [ours.load(name, sources=source).value() for name in "aabba"] == [1, 2, 1, 2, 3]
+    assert kc.default_cache().stats.builds == 1
+
+
 def test_files_follow_their_headers(tmp_path):
     source = write(tmp_path / "k.cc", '#include "n.h"' + LIGHT % "N")
     for number in (1, 2, 1):
@@ -208,6 +214,17 @@ def test_cuda_takes_its_architectures_from_the_variable(tmp_path, monkeypatch):
     assert ours.load("k", cuda_files=str(source), extra_cuda_cflags=["-DN=4"]).value() == 4
     assert [entry.target for entry in kc.default_cache().entries()] == ["cuda:sm_90a"]
     assert kc.default_cache().stats.builds == 1
+
+
+def test_a_program_with_its_own_device_link_is_left_to_the_original(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TVM_FFI_CUDA_ARCH_LIST", "8.0")
+    source = str(write(tmp_path / "k.cu", "__global__ void k() {}"))
+    for words in (["-dc", source, "-o", "k.o"], ["-dlink", "k.o", "-o", "linked.o"]):
+        subprocess.run([need_program("nvcc"), "-arch=sm_80", *words], check=True)
+    monkeypatch.setattr("tvm_ffi.cpp.build", lambda name, **options: "the original's")
+    flags = {"extra_cuda_cflags": ["-rdc=true"], "extra_ldflags": ["linked.o"]}
+    assert ours.build("k", cuda_files=source, **flags) == "the original's"
 
 
 @pytest.mark.parametrize("listed", ["9.0", None])

@@ -105,13 +105,15 @@ def test_odd_paths_in_a_c_locale(tmp_path, backend):
     assert [done.stdout + done.stderr for done in outputs] == ["7 built\n", "7 disk\n", "8 built\n"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_bom_and_crlf_make_no_difference(cache, tmp_path, encoding):
+def test_a_bom_and_crlf_make_no_difference(cache, tmp_path):
     text = "#define VALUE \\\n  7\nint f() { return VALUE; }\n"
     spec = kc.KernelSpec(write(tmp_path / "k.cpp", text), functions=["f"], backend="ctypes")
     key = cache.build(spec).key
-    spec.source.write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    spec.source.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     assert cache.load(spec).f() == 7 and cache.load(spec).cache_info.key == key
+    spec.source.write_bytes(text.encode("utf-16"))
+    with pytest.raises(kc.SpecError, match="not UTF-8"):
+        cache.load(spec)
 
 
 def test_names_defines_and_flags_stay_text(cache, root, tmp_path):

@@ -55,6 +55,20 @@ def test_the_compiler_behind_a_wrapper_is_replaced(tmp_path, monkeypatch, call):
     assert fresh(spec) == (2, "built")
 
 
+def test_a_compiler_that_is_replaced_under_a_cache_builds_under_its_own_name(tmp_path, monkeypatch):
+    def install(value):
+        monkeypatch.setenv("CXX", script(tmp_path / "cxx", f'exec c++ -DVALUE={value} "$@"'))
+
+    install(1)
+    cache, spec = kc.KernelCache(), value_spec(salt="later")
+    assert cache.load(value_spec()).f() == 1
+    install(2)
+    assert cache.load(spec).f() == cache.load(value_spec(name="again")).f() == 2
+    assert fresh(spec) == (2, "disk")
+    install(1)
+    assert fresh(spec) == (1, "built")
+
+
 @pytest.mark.slow
 def test_ccache_in_front_cannot_serve_a_shadowed_header(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", f"{need_program('ccache')} c++")

@@ -218,3 +218,12 @@ def test_with_no_compiler_the_next_variant_is_tried(root, tmp_path, monkeypatch)
         kc.KernelCache(root).build(value_spec())
     monkeypatch.setenv("CXX", "absent")
     assert kc.KernelCache(root).load(value_spec()).f() == 1
+
+
+@pytest.mark.parametrize("backend", ["tvm_ffi", "ctypes"])
+def test_kernels_with_identical_binaries_have_their_own_statics(cache, backend):
+    source = "int next() { static int calls; return ++calls; }"
+    spec = kc.KernelSpec(source, functions=["next"], backend=backend)
+    a, b = (cache.load(spec.replace(defines={"UNUSED": n})) for n in (1, 2))
+    assert a.cache_info.library_path == b.cache_info.library_path
+    assert [a.next(), a.next(), b.next(), b.unwrap() and b.next()] == [1, 2, 1, 2]

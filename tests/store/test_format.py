@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 import kernelcache as kc
+from kernelcache.adapters.shared_library import backend as native
 from kernelcache.base import host
 from tests.support import REPOSITORY, BytesAdapter, bytes_spec, cli_json, value_spec, write
 
@@ -36,3 +37,31 @@ def test_it_lists_verifies_and_hits(old, tmp_path):
     assert cli_json("inspect", "answer")["sources"][0]["text"] == compiled.source
     write(tmp_path / "value.h", "#define VALUE 43\n")
     assert "header value.h changed" in str(old.explain(compiled))
+
+
+@pytest.mark.parametrize("backend", ["ctypes", "tvm_ffi"])
+@pytest.mark.parametrize("precompiled", [False, True])
+def test_with_the_same_compiler_a_safe_kernel_of_recipe_1_hits(monkeypatch, backend, precompiled):
+    spec = value_spec(7, backend=backend)
+    with monkeypatch.context() as old:
+        old.setattr(native, "RECIPE_VERSION", "1")
+        old.delitem(native.BINDING_ABI, "binding")
+        plan = (cache := kc.KernelCache()).plan(spec)
+        build = plan.build
+
+        def as_then(folder):
+            built = build(folder)
+            built.commands[0] += ["-include", "kc.opening.h"] * precompiled
+            return built
+
+        plan.build = as_then
+        cache.store(plan)
+    pod = kc.KernelCache(on_miss="error")
+    if precompiled:
+        with pytest.raises(kc.CacheMiss, match="precompiled headers"):
+            pod.load(spec)
+    else:
+        assert pod.load(spec).f() == 7
+        assert kc.KernelCache().explain(spec).hit == (backend == "ctypes")
+    monkeypatch.setenv("CXX", "c++ -DOTHER")
+    assert not kc.KernelCache(on_miss="error").explain(spec).hit

@@ -28,6 +28,7 @@ KC_PYTHON(KcObject*, PyObject_Call, (KcObject*, KcObject*, KcObject*))
 KC_PYTHON(KcObject*, PyObject_CallMethod, (KcObject*, const char*, const char*, ...))
 KC_PYTHON(KcObject*, PyImport_ImportModule, (const char*))
 KC_PYTHON(char*, PyBytes_AsString, (KcObject*))
+KC_PYTHON(long, PyBytes_Size, (KcObject*))
 KC_PYTHON(KcObject*, PyErr_Occurred, (void))
 KC_PYTHON(void, PyErr_Clear, (void))
 KC_PYTHON(long long, PyLong_AsLongLong, (KcObject*))
@@ -53,7 +54,12 @@ typedef struct {
   long place;  // Of the at::Tensor in the Python object, or 0 if this torch cannot be asked.
   KC_BOOL (*is_neg)(void*), (*is_conj)(void*);
   int32_t (*storage_offset)(void*, int64_t*), (*storage_size)(void*, int64_t*);
+  KC_BOOL (*is_active)(uint16_t dispatch_key);  // In this thread. An older kernelcache gives none.
+  uint16_t tracers[3];
 } KcProbes;
+
+// Tells kernel.py that a call under one of torch's tracers is handed to Python.
+__attribute__((weak, visibility("default"))) char kernelcache_sees_tracers = 1;
 
 typedef struct {
   KcObject* type;
@@ -72,11 +78,14 @@ KC_SHARED KcObject* kc_type_of(KcObject* value) {
 
 KC_SHARED const KcType* kc_learn(KcObject* type);
 
-// torch's view, failing also for a tensor whose memory is not its value. tensors.py words the error.
+// torch's view, failing also under a tracer, and for a tensor whose memory is not its value.
 KC_SHARED int kc_view_torch(KcObject* value, void* out) {
   const KcType* const known = kc_learn(kc_type_of(value));
   const KcTensor* const tensor = (KcTensor*)out;
   void* const handle = (char*)value + known->torch.place;
+  for (int index = known->torch.is_active ? 3 : 0; index--;) {
+    if (known->torch.is_active(known->torch.tracers[index])) return -1;
+  }
   if (known->unchecked_view(value, out) || known->torch.is_neg(handle) ||
       (tensor->family == KC_COMPLEX && known->torch.is_conj(handle))) {
     return -1;
@@ -121,7 +130,8 @@ KC_SHARED const KcType* kc_learn(KcObject* type) {
     slot->has_dlpack = has_dlpack, slot->is_numpy = is_numpy;
     slot->exchange = probes && api->major == 1 && api->view && api->current_stream ? api : 0;
     if (slot->exchange && probes != &kc__Py_NoneStruct) {
-      __builtin_memcpy(&slot->torch, kc_PyBytes_AsString(probes), sizeof slot->torch);
+      const unsigned long given = (unsigned long)kc_PyBytes_Size(probes), most = sizeof slot->torch;
+      __builtin_memcpy(&slot->torch, kc_PyBytes_AsString(probes), given < most ? given : most);
       slot->checked = *api;
       slot->checked.view = kc_view_torch;
       slot->unchecked_view = api->view;

@@ -19,6 +19,7 @@ Version = tuple[int, ...]
 
 BACKENDS = ("cpu", "cuda", "metal", "rocm", "xpu")
 
+_FIRST_MACOS = 26  # No name says so, but the Hub's Metal variants fail to load before it.
 _FRAMEWORKS = ("torch-stable-abi", "torch", "tvm-ffi", "mlx", "sdk")  # Best first.
 _WITH_ARCHITECTURE = re.compile(
     r"(?:sdk|(?P<framework>torch-stable-abi|torch|tvm-ffi)(?P<version>\d{2,3}|-\d+\.\d+))"
@@ -44,6 +45,7 @@ class Machine:
     python: Version = (3, 11)
     free_threaded: bool = False
     mlx: bool = False
+    macos: Version = ()
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,8 @@ class Variant:
             return None
         if self.backend not in here.backends:
             return f"it is for {self.backend}, not {' or '.join(here.backends)}"
+        if self.backend == "metal" and self.machine is not None and here.macos < (_FIRST_MACOS,):
+            return f"its compiled Metal code needs macOS {_FIRST_MACOS} or later"
         needed, have = self.runtime, here.backends[self.backend]
         if needed is None or needed == have:
             return None

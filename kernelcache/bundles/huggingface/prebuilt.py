@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import os
+import platform
 import sys
 import sysconfig
 from base64 import b64encode
@@ -11,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
+from packaging.version import parse
 from pydantic import BaseModel, ValidationError
 
 from kernelcache.adapters.cuda import releases
@@ -95,19 +97,20 @@ def this_machine(backend: str | None = None) -> Machine:
             raise LoadError(f"this machine has no {backend} device; it has {', '.join(backends)}")
         backends = {backend: backends[backend]}
     try:
-        tvm_ffi = parse_version(importlib.metadata.version("apache-tvm-ffi"), 2)
+        tvm_ffi = parse(importlib.metadata.version("apache-tvm-ffi")).release[:2]
     except importlib.metadata.PackageNotFoundError:
         tvm_ffi = None
     return Machine(
         machine=os.uname().machine.replace("arm64", "aarch64"),
         os=sys.platform,
         backends=backends,
-        torch=torch and parse_version(torch.__version__, 2),
+        torch=torch and parse(torch.__version__).release[:2],
         cxx11=torch is None or torch.compiled_with_cxx11_abi(),
         tvm_ffi=tvm_ffi,
         python=sys.version_info[:2],
         free_threaded=bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
         mlx=mlx,
+        macos=parse_version(platform.mac_ver()[0], 2),
     )
 
 

@@ -165,3 +165,14 @@ def test_wgmma_needs_the_native_target_and_the_error_says_so(cache, on_gpus):
         print(kc.load(SCALE, backend="nvrtc", target="cuda:native").cache_info.target)
     """
     assert on_gpus("90", code) == ["cuda:sm_90a"]
+
+
+@pytest.mark.parametrize(("gpu", "chosen"), [("100", "a"), ("103", "f")])
+def test_the_most_specific_image_is_loaded(on_gpus, gpu, chosen):
+    code = """
+        source = "#ifdef __CUDA_ARCH_SPECIFIC__\\n#define k a\\n#else\\n#define k f\\n#endif\\n"
+        source += 'extern "C" __global__ void k() {}'
+        module = kc.load(source, backend="nvrtc", target="cuda:sm_100a,sm_100f")
+        print(module[sys.argv[1]].prepare(0, 0))  # Raises unless the chosen image has it.
+    """
+    assert len(on_gpus(gpu, code, chosen, CXX="absent-c++")) == 1

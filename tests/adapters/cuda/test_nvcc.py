@@ -87,6 +87,18 @@ def test_the_toolchain_is_nvcc_its_variables_and_the_host_compiler(tmp_path, mon
     assert "nvcc programs changed" in str(kc.KernelCache().explain(spec()))
 
 
+def test_the_device_link_follows_any_flag_and_reads_static_libraries(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "ab":
+        write(tmp_path / f"{name}.cu", f"__device__ int {name}() {{ return 1; }}")
+        flags = ["-arch=sm_90", "-Xcompiler=-fPIC", "-rdc=true", "-lib"]
+        subprocess.run([NVCC, *flags, f"{name}.cu", "-o", f"lib{name}.a"], check=True)
+    source = "__device__ int a(), b();\n__global__ void k(int* x) { *x = a() + b(); }"
+    fields = {"flags": ["--device-c"], "link_flags": ["liba.a", "-L.", "-lb", "-lm"]}
+    library = kc.KernelCache().build(spec(source, (), **fields)).library_path
+    assert b"LinkedBinary" not in subprocess.check_output(["nm", "-Du", library])
+
+
 def test_host_and_device_sources_with_separate_compilation(cache):
     sources = [
         kc.Source("twice.cu", "__device__ float twice(float x) { return x * FACTOR; }"),

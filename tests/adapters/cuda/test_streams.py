@@ -82,27 +82,15 @@ def test_a_launch_refuses_tensors_with_no_data(on_gpus, compiler):
     assert on_gpus("90", code, CXX=compiler) == ["[]"]
 
 
-def test_the_first_releases_launcher_still_launches(on_gpus):
-    """A machine with no compiler goes on using it. It gets the checks that it lacks."""
+def test_with_the_first_releases_launcher_python_launches(on_gpus):
     code = """
-        import torch
-        from kernelcache.adapters.cuda import kernels, launcher
-        text = Path("tests/fixtures/launcher-v1.cpp").read_text()
-        launcher.SPEC = launcher.SPEC.replace(source=kc.Source("launcher.cpp", text))
+        from kernelcache.adapters.cuda import launcher
+        launcher.SPEC = launcher.SPEC.replace(source='extern "C" void kernelcache_wrap() {}')
         k = kc.load(SCALE, functions=["scale"], backend="nvrtc", target="cuda").scale
-        k(kc.ptr(None), Cupy(), 2, 3, grid=4, block=5, cluster=2)
-        del kernels.DeviceKernel.__call__  # So only the launcher can launch.
         k(Cupy(), Cupy(), 2, 3, grid=4, block=5)
-        k(Cupy(), Cupy(), 2, 3, grid=(4, 0), block=5)
-        try:
-            k(Cupy(), torch._neg_view(torch.ones(1)), 2, 3, grid=4, block=5)
-        except ValueError as error:
-            print(error)
     """
-    by_python, launch, error = on_gpus("90", ARRAYS + code)
-    assert by_python == "cluster 2 1 1 " + launch.replace("args 64", "args 0")
-    assert launch == "device 0 grid 4 1 1 block 5 1 1 shared 0 stream 0 args 64 64 2 3"
-    assert error.startswith("scale: argument 2 is a negative view")
+    launch = "device 0 grid 4 1 1 block 5 1 1 shared 0 stream 0 args 64 64 2 3"
+    assert on_gpus("90", ARRAYS + code) == [launch]
 
 
 def test_the_launcher_keeps_the_key_that_the_first_release_gave_it(cache, root):

@@ -1,17 +1,19 @@
 """A stored binary is served for as long as the recipe's version stays, so the version must follow
-the text and flags that are generated. When this fails, raise RECIPE_VERSION and add its hash."""
+the generated text, the flags and our headers. When this fails, raise RECIPE_VERSION and add its
+hash; or change only the hash, if binaries from before the change still do all that is promised."""
 
 import re
 import sys
 from hashlib import sha256
+from pathlib import Path
 
 import pytest
 
 import kernelcache as kc
-from kernelcache.adapters.shared_library.backend import RECIPE_VERSION
+from kernelcache.adapters.shared_library.backend import INCLUDE, RECIPE_VERSION
 from tests.support import need_program, write
 
-GOLDEN = {"2": "52ffcb47d7e56f76", "3": "d74a34cde07513af"}
+GOLDEN = {"3": "e59d8162efac95a3"}
 
 # It logs the arguments of each compile, and the text that it is given.
 WRAPPER = """#!/bin/sh
@@ -38,4 +40,5 @@ def test_the_version_follows_the_generated_text(root, tmp_path, monkeypatch):
             )
     generated = re.sub(r"-fdebug-prefix-map=\S+", "", log.read_text())
     assert generated.count(text) == 4 and generated.count("direct.h") == 2
+    generated += "".join(p.read_text() for p in sorted(Path(INCLUDE).glob("*/*")))
     assert sha256(generated.encode()).hexdigest()[:16] == GOLDEN[RECIPE_VERSION]

@@ -43,6 +43,27 @@ def test_an_environments_headers_are_found_and_keyed(tmp_path, monkeypatch, name
     assert kc.KernelCache().explain(INSTALLED).hit
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("CPPFLAGS", "-I/absent -I{}"), ("CXXFLAGS", "-isystem {}"), ("CXX", "c++ -I{}")],
+)
+def test_ones_own_header_behind_a_variable_is_checked_at_every_load(
+    tmp_path, monkeypatch, name, value
+):
+    header = write(tmp_path / "own/installed.h", "")
+    monkeypatch.setenv(name, value.format(header.parent))
+    cache = kc.KernelCache()
+    for number in (1, 2):
+        write(header, f"#define VALUE {number}")
+        assert cache.load(INSTALLED).f() == number
+    monkeypatch.setenv("PATH", "")
+    write(header, "#define VALUE 1")
+    assert kc.KernelCache().load(INSTALLED).f() == 1
+    write(header, "#define VALUE 3")
+    with pytest.raises(kc.ToolchainError, match=r"installed\.h changed"):
+        kc.KernelCache().load(INSTALLED)
+
+
 def test_a_conda_environment_with_no_compiler_shadows_no_system_header(tmp_path, monkeypatch):
     write(tmp_path / "env/include/limits.h", "#error of the environment\n")
     write(tmp_path / "env/include/errno.h", "#error of the environment\n")
