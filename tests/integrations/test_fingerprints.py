@@ -70,13 +70,13 @@ PROGRAMS = {
     "library closure": "import fixed\nf = fixed.make(fixed.Config(USED))",
 }
 LIBRARY = """
-import os, socket
+import os, socket, sys
 class Config:
     def __init__(self, scale): self.scale, self.pid = scale, None
 config, MODE, HOOKS, connection = Config(0), 0, [], socket.socket()
 config.pid = os.getpid()
 def current(): return config
-def run(): return current().scale, MODE, HOOKS, connection
+def run(): return current().scale, MODE, HOOKS, connection, sys.modules, sys.path
 def make(given): return lambda: given
 """
 REPORT = """

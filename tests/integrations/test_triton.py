@@ -1,5 +1,11 @@
 """Real Triton, compiling for a GPU that need not be here."""
 
+import importlib.util
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
 import pytest
 
 from tests.integrations.programs import Site, program, truncate
@@ -125,35 +131,56 @@ def test_inductor_finds_a_cubin_in_tritons_own_folder(warm, tmp_path):
     ending = """
 from torch._inductor.runtime.runtime_utils import triton_cache_dir, triton_hash_to_path_key
 __name__ = "torch._inductor.stand_in"  # Inductor itself compiles only on a GPU.
-kernel = compiled()
-cubin = Path(triton_cache_dir(0), triton_hash_to_path_key(kernel.hash), "double.cubin")
-report(same=cubin.read_bytes() == kernel.kernel)
+
+@triton.jit
+def fill(x):
+    tl.store(x, settings.VALUE)
+
+kernels, settings = [compiled()], type(sys)("settings")
+for settings.VALUE in (1, 2):  # Triton gives these two one hash.
+    source = triton.compiler.ASTSource(fill, {"x": "*i32"})
+    kernels.append(triton.compile(source, target=GPUTarget("cuda", 90, 32)))
+cubins = [
+    Path(triton_cache_dir(0), triton_hash_to_path_key(k.hash), f"{k.name}.cubin").read_bytes()
+    for k in kernels
+]
+report(same=cubins == [kernel.kernel for kernel in kernels] and len(set(cubins)) == 3)
 """
     script = program(tmp_path, KERNELS.replace('sys.modules["torch"] = None', "") + ending)
     site = warm.copy_to(tmp_path / "site")
     assert site.run(script, TRITON_CACHE_DIR=tmp_path / "triton") == {"same": True}
 
 
-def test_autotune_results_are_stored(tmp_path):
-    ending = """
-from types import SimpleNamespace
-triton.runtime.driver.set_active(
-    SimpleNamespace(get_current_target=lambda: GPUTarget("cuda", 90, 32))
-)
-configs = [triton.Config({"N": size}) for size in (32, 64)]
-tuner = triton.autotune(configs, key=[], do_bench=print, cache_results=True)(double)
+def test_a_launcher_hits_with_triton_and_the_driver_in_other_folders(tmp_path):
+    code = """
+    sys.modules["torch"] = None
+    sys.path.insert(0, sys.argv[1])
+    sys.setdlopenflags(os.RTLD_LAZY)  # The driver here has no functions.
+    from triton.backends.nvidia import driver
+    driver.CudaUtils()
+    report(moved=driver.dirname.startswith(sys.argv[1]))
+    """
+    for folder in ("first", "second"):
+        library = write(tmp_path / folder / "libcuda.so.1", "")
+        link = ["cc", "-shared", "-Wl,-soname,libcuda.so.1", "-xc", os.devnull, "-o", library]
+        subprocess.run(link, check=True)
+    installed = Path(importlib.util.find_spec("triton").origin).parent
+    big = shutil.ignore_patterns("bin", "cupti*", "include")
 
-def measure():
-    tuner.configs_timings = {configs[0]: [2.0], configs[1]: [1.0]}
-    tuner.cache[(1,)] = configs[1]
+    def copy(source, target):  # Triton resolves links to its Python files.
+        (shutil.copy if source.endswith(".py") else os.symlink)(source, target)
 
-hit = tuner.check_disk_cache((1,), configs, measure)
-report(hit=hit, best=tuner.cache[(1,)].kwargs["N"])
-"""
-    site, script = Site(tmp_path / "site"), program(tmp_path, KERNELS + ending)
-    assert site.run(script) == {"hit": False, "best": 64}
-    assert site.run_moved(tmp_path / "moved", script) == {"hit": True, "best": 64}
-    assert [entry.name for entry in site.entries()] == ["double.autotune"]
+    shutil.copytree(installed, tmp_path / "second/triton", ignore=big, copy_function=copy)
+    site, script = Site(tmp_path / "site"), program(tmp_path, code)
+    for folder, on_miss in [(tmp_path / "first", "build"), (tmp_path / "second", "error")]:
+        variables = {"TRITON_LIBCUDA_PATH": folder, "LD_LIBRARY_PATH": folder}
+        result = site.run(script, folder, KERNELCACHE_ON_MISS=on_miss, **variables)
+        assert result == {"moved": on_miss == "error"}
+
+
+def test_a_miss_says_which_argument_differs(warm, tmp_path):
+    error = warm.copy_to(tmp_path / "site").fail(program(tmp_path, KERNELS + "compiled(128)"))
+    assert "constexpr N: 64 became 128" in error
 
 
 @pytest.mark.parametrize(

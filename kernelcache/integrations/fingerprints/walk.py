@@ -75,7 +75,7 @@ def _digest(parts: object) -> str:
 
 class _Walk:
     def __init__(self, keyed: Collection[str], reduce: Callable[[Any], object]) -> None:
-        self._keyed, self._reduce = keyed, reduce
+        self._keyed, self._reduce = {*keyed, "kernelcache"}, reduce
         self._seen: dict[object, tuple[str, object]] = {}  # Holds each value, so ids stay unique.
         self._place = "the value"
         self._texts: set[str] = set()
@@ -123,6 +123,8 @@ class _Walk:
         kind = type(value)
         if kind in (tuple, list):
             return kind.__name__, [self.key(item, whole) for item in value]
+        if value is sys.modules:
+            return "modules"
         if kind is dict:
             return [(self.key(k, whole), self.key(v, whole)) for k, v in list(value.items())]
         if kind in (set, frozenset):
@@ -206,6 +208,8 @@ class _Walk:
         release, name = self._release(function), function.__qualname__
         given = function.__defaults__, function.__kwdefaults__
         cells = closure(function)
+        if _module_of(function)[0].startswith("kernelcache.") and hasattr(function, "__wrapped__"):
+            return self.key(function.__wrapped__, whole)  # An integration changes no result.
         if not self._is_followed(function):  # It may be a decorator's wrapper.
             wrapped = cells, vars(function).get("__wrapped__")
             code_name = function.__globals__["__name__"], function.__code__.co_qualname
@@ -257,6 +261,8 @@ class _Walk:
         releases = []
         for name in read.attributes:
             if value is os.environ or type(value) in (FunctionType, MethodType):
+                break
+            if value is sys and not own:  # Its paths and arguments differ between processes.
                 break
             if (found := member(value, name, self._is_followed)) is NotImplemented:
                 break
