@@ -33,7 +33,7 @@ class Row:
     goal: float | None = None
     """The least `theirs / ours` that we aim for; None for a floor or a plain comparison."""
     unit: str = "s"
-    """`s` or `B`. Less is better."""
+    """`s`, `B`, or nothing for a count, whose `goal` is the most that we allow. Less is better."""
 
 
 def start(

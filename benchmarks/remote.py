@@ -1,6 +1,8 @@
-"""A fresh pod's 200 hits from a remote that takes 50 ms to answer each request."""
+"""Fresh pods' hits: from a remote that is slow to answer, and from one that throttles."""
 
+import importlib
 import os
+import shutil
 import threading
 import time
 from collections.abc import Iterator
@@ -9,11 +11,21 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import Row, fresh, import_kernelcache, need, timed
+from benchmarks.harness import (
+    Row,
+    Unavailable,
+    fresh,
+    import_kernelcache,
+    need,
+    result,
+    start,
+    timed,
+)
 
 KERNELS = 200
 LATENCY_SECONDS = 0.05
 GOAL_SECONDS = 4
+PODS, KERNELS_OF_A_POD = 50, 20
 
 
 class _Slow(SimpleHTTPRequestHandler):
@@ -30,8 +42,14 @@ class _Server(ThreadingHTTPServer):
 
 
 def run(folder: Path) -> Iterator[Row]:
-    need("obstore")
-    fresh(_push, env={"KERNELCACHE_DIR": folder / "ci", "KERNELCACHE_REMOTE": folder / "remote"})
+    need("obstore", "botocore", "pytest")
+    yield from _slow(folder)
+    yield from throttled(folder)
+
+
+def _slow(folder: Path) -> Iterator[Row]:
+    env = {"KERNELCACHE_DIR": folder / "ci", "KERNELCACHE_REMOTE": folder / "remote"}
+    fresh(_push, KERNELS, env=env)
     times: list[float] = []
     with _Server(("127.0.0.1", 0), partial(_Slow, directory=str(folder / "remote"))) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -43,7 +61,7 @@ def run(folder: Path) -> Iterator[Row]:
                 "KERNELCACHE_ON_MISS": "error",
             }
             with timed(times):
-                fresh(_load_all, env=env)
+                fresh(_load_all, KERNELS, env=env)
         server.shutdown()
     work = f"{KERNELS} remote hits at {LATENCY_SECONDS * 1000:.0f} ms, whole process"
     yield Row(f"{work}, with a tag", times[0], "the aim", GOAL_SECONDS, 1)
@@ -51,19 +69,64 @@ def run(folder: Path) -> Iterator[Row]:
     yield Row(f"{work}, with none", times[1], "three round trips each", floor)
 
 
-def _load_all() -> None:
-    kc = import_kernelcache()
+def throttled(folder: Path) -> Iterator[Row]:
+    """Half of the pods have a tag. All have the default settings, so a miss is compiled."""
+    import pytest
 
-    for number in range(KERNELS):
+    from tests.support import servers, wait_until
+
+    if not shutil.which("weed"):
+        raise Unavailable("SeaweedFS is not installed")
+    (data := folder / "seaweedfs").mkdir()
+    (ready := folder / "ready").mkdir()
+    remote = {"KERNELCACHE_REMOTE": "s3://kernels/fleet"}
+    with (
+        pytest.MonkeyPatch.context() as variables,
+        servers.seaweedfs(data) as s3,
+        servers.throttling_proxy(s3, one_in=5) as proxy,
+    ):
+        servers.point_clouds_at(s3, variables)
+        fresh(_push, KERNELS_OF_A_POD, env=remote | {"KERNELCACHE_DIR": folder / "builder"})
+        servers.point_clouds_at(proxy.url, variables)
+        pods = []
+        for pod in range(PODS):
+            own = {"KERNELCACHE_DIR": folder / f"pod{pod}", "KERNELCACHE_TAG": "bench" * (pod % 2)}
+            pods.append(start(_pod, ready, env=remote | own))
+            wait_until((ready / str(pods[-1].pid)).exists, "a pod")
+        (ready / "go").touch()
+        origins = [origin for pod in pods for origin in result(pod)]
+    work = f"{PODS} pods at once"
+    built = origins.count("built")
+    yield Row(f"{work}, kernels compiled", built, "kernels loaded", len(origins), 0, "")
+    refused, sent = len(proxy.refused), len(proxy.requests)
+    yield Row(f"{work}, requests throttled", refused, "requests sent", sent, None, "")
+
+
+def _pod(ready: str) -> list[str]:
+    """Imports first, since pods that share this machine's cores would not start together."""
+    import_kernelcache()
+    importlib.import_module("botocore.session")
+    Path(ready, str(os.getpid())).touch()
+    while not Path(ready, "go").exists():
+        time.sleep(0.2)
+    return _load_all(KERNELS_OF_A_POD)
+
+
+def _load_all(kernels: int) -> list[str]:
+    """Returns where each came from."""
+    kc, origins = import_kernelcache(), []
+    for number in range(kernels):
         module = kc.load(
             "int f() { return N; }", functions=["f"], backend="ctypes", defines={"N": number}
         )
         assert module.f() == number
+        origins.append(module.cache_info.origin)
+    return origins
 
 
-def _push() -> None:
+def _push(kernels: int) -> None:
     from kernelcache.cli.app import app
 
     os.environ["KERNELCACHE_TAG"] = "bench"
-    _load_all()
+    _load_all(kernels)
     app(["push", "--tag", "bench"], standalone_mode=False)

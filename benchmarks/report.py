@@ -32,6 +32,10 @@ def times(ratio: float) -> str:
 
 
 def line(row: Row) -> str:
+    if not row.unit:
+        met = "met" if row.goal is not None and row.ours <= row.goal else "missed"
+        aim = "" if row.goal is None else f"{row.goal:,}: {met}"
+        return f"| {row.work} | {row.ours:,} | {row.peer} | {row.theirs:,} |  | {aim} |"
     ratio = row.theirs / row.ours
     aim = (
         "" if row.goal is None else f"{times(row.goal)}: {'met' if ratio >= row.goal else 'missed'}"

@@ -68,7 +68,7 @@ class BuildCache:
     ) -> None:
         self.settings = settings
         self.warnings = Warnings()
-        self.tiers = Tiers(settings, self.warnings)
+        self.tiers = Tiers(settings, self.warnings, self.emit)
         self.store, self.notes = self.tiers.root, self.tiers.notes
         self.stamps: Stamps = self.tiers.stamps
         self._counters = Counters(self.notes)

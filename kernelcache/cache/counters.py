@@ -29,6 +29,8 @@ class Counters:
         self._uses_disk = False
 
     def read(self, event: Event) -> None:
+        if event.what == "remote_error":
+            self._write({"remote_errors": 1})
         if event.kind != "kernel":
             return
         if event.what == "hit":
@@ -63,6 +65,7 @@ def summarize(totals: Counter[str]) -> dict[str, object]:
         **{name: totals[name] for name in ("memory_hits", "disk_hits", "remote_hits", "builds")},
         "misses": sum(misses.values()),
         "misses_by_reason": misses,
+        "remote_errors": totals["remote_errors"],
         "build_seconds": totals["built_ms"] / 1000,
         "saved_seconds": totals["saved_ms"] / 1000,
     }

@@ -12,7 +12,8 @@ log = logging.getLogger("kernelcache")
 @dataclass(frozen=True)
 class Event:
     what: str
-    """`hit`, `miss`, `build`, or `outside` for a compile that did not go through the cache."""
+    """`hit`, `miss`, `build`, `outside` for a compile that did not go through the cache, or
+    `remote_error` for a look-up or an upload that failed."""
     framework: str
     name: str
     _: KW_ONLY

@@ -12,6 +12,7 @@ from kernelcache.base.hashes import digest
 from kernelcache.base.messages import Warnings, suggest
 from kernelcache.base.stamps import Stamps
 from kernelcache.cache.action import Action
+from kernelcache.cache.events import Event, Reader
 from kernelcache.cache.hit import NEW, Hit, Miss
 from kernelcache.cache.matcher import Matcher, closest
 from kernelcache.errors import KernelCacheError, SpecError, StoreError
@@ -32,9 +33,10 @@ log = logging.getLogger("kernelcache")
 
 
 class Tiers:
-    def __init__(self, settings: Settings, warnings: Warnings) -> None:
+    def __init__(self, settings: Settings, warnings: Warnings, emit: Reader) -> None:
         self._settings = settings
         self._warnings = warnings
+        self._emit = emit
         self._trusted: set[str] = set()
         self.root, *self.layers = self._stores_in(str(settings.root), writing=True)
         trusted = map(os.path.realpath, settings.trusted_dirs)
@@ -140,7 +142,10 @@ class Tiers:
     def client(self) -> "RemoteClient":
         from kernelcache.remote.client import RemoteClient
 
-        return RemoteClient(self._settings, self._warnings)
+        def failed(cause: str) -> None:
+            self._emit(Event("remote_error", "", "", kind="note", reason=cause))
+
+        return RemoteClient(self._settings, self._warnings, self.notes, failed)
 
     def tagged(self, tag: str) -> set[Member]:
         """A tag's entries, by the root and the layers. Raises SpecError if none of them has it."""

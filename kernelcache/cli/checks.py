@@ -9,6 +9,7 @@ from functools import partial
 from importlib.util import find_spec
 
 from kernelcache.base.hashes import request_id
+from kernelcache.cli import options
 from kernelcache.errors import KernelCacheError, StoreError
 from kernelcache.manager import KernelCache
 from kernelcache.store.disk import Store
@@ -71,7 +72,7 @@ def _keys(cache: KernelCache) -> str:
 
 
 def _remote(cache: KernelCache) -> str:
-    client = cache.builds.tiers.client
+    client = options.remote_of(cache)
     found = client.read(
         cache.builds.store, lambda view: view.variants(request_id({})), download=False
     )

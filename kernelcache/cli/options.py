@@ -52,4 +52,5 @@ def open_cache(context: typer.Context, **settings: Any) -> KernelCache:
 def remote_of(cache: KernelCache) -> "RemoteClient":
     if not cache.settings.remote:
         raise SpecError("no remote is set; set KERNELCACHE_REMOTE, such as to s3://BUCKET/PREFIX")
+    cache.builds.tiers.client.rests.heeds_others = False
     return cache.builds.tiers.client

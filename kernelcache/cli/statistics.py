@@ -78,6 +78,7 @@ def _in_words(report: dict[str, Any]) -> dict[str, str]:
         "working folders": format_size(report["working_size"]),
         "hits": ", ".join(f"{report[f'{tier}_hits']:,} {tier}" for tier in _TIERS),
         "misses": f"{report['misses']:,}{_breakdown(report['misses_by_reason'])}",
+        "remote errors": f"{report['remote_errors']:,}",
         "builds": f"{report['builds']:,} in {format_duration(report['build_seconds'])}",
         "compile time saved": format_duration(report["saved_seconds"]),
     }
@@ -110,6 +111,7 @@ def _metrics(report: dict[str, Any], backends: Iterable[str]) -> str:
         add("max_size_bytes", "The limit on the cache's size.", report["max_size"])
         add("hits_total", "Loads that needed no build.", hits, "tier")
         add("misses_total", "Look-ups that found nothing.", misses, "reason")
+        add("remote_errors_total", "Look-ups and uploads that failed.", report["remote_errors"])
         add("builds_total", "Kernels built.", report["builds"])
         add("build_seconds_total", "Time spent building.", report["build_seconds"])
         add("saved_seconds_total", "Build time that hits saved.", report["saved_seconds"])

@@ -1,8 +1,8 @@
 """A cache's dealings with its remote. A remote that fails costs time and one warning."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from http import HTTPStatus
 from typing import TypeVar
 
@@ -14,29 +14,39 @@ from kernelcache.remote import signing
 from kernelcache.remote.envelope import TrustPolicy
 from kernelcache.remote.layout import Remote
 from kernelcache.remote.read_through import ReadThrough
+from kernelcache.remote.rests import Rests
 from kernelcache.remote.transport import Unreachable, without_secrets
 from kernelcache.settings import Settings
 from kernelcache.store.disk import Store
 from kernelcache.store.files import Damaged
+from kernelcache.store.notes import LocalNotes
 from kernelcache.store.records import Record
 
 T = TypeVar("T")
 
-# A start-up pays for a dead remote once, and a server that runs for days gets it back.
-_REST_SECONDS = 600
 # A write can take far longer than a read, and `warm` has nothing better to do than to wait for it.
 _WARM_UPLOAD_TIMEOUTS = 10
 
 
 class RemoteClient:
-    def __init__(self, settings: Settings, warnings: Warnings) -> None:
+    """`failed` is told the cause of each look-up or upload that fails."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        warnings: Warnings,
+        notes: LocalNotes,
+        failed: Callable[[str], None],
+    ) -> None:
         assert settings.remote is not None
         self.name = without_secrets(settings.remote)
         self.settings = settings
         self._warnings = warnings
         self.remote = Remote(settings.remote, settings.remote_timeout)
         self.patient = Remote(settings.remote, settings.remote_timeout * _WARM_UPLOAD_TIMEOUTS)
-        self._failures: dict[str, tuple[float, str]] = {}
+        self.rests = Rests(notes, self.name, settings.remote_timeout)
+        self.attempt = self.rests.attempt
+        self._failed = failed
         self._has_answered = False
         self._uploaded: dict[Key, Record] = {}
 
@@ -52,7 +62,7 @@ class RemoteClient:
                 found = search(view := self.view(store, download=download))
         except Unreachable as error:
             if error.status != HTTPStatus.FORBIDDEN:
-                return self.complain(str(error))
+                return self.complain(str(error), topic=str(error))
             cause = f"{error}. A bucket that may not be listed answers so for a missing object too"
             return f"not in {self.name}: {cause}" if self._has_answered else self.complain(cause)
         except (Damaged, KernelCacheError) as error:
@@ -87,11 +97,12 @@ class RemoteClient:
             return True  # `offer` has uploaded this very build.
         key, sources = self.key, self.settings.ship_sources
         try:
-            with self.attempt("writing"):
+            with self.attempt("pushing" if patient else "offering"):
                 if not fresh and self.remote.holds(record, key, refresh=True, sources=sources):
                     return False
                 (self.patient if patient else self.remote).put(store, record, key, sources=sources)
         except (Unreachable, Damaged, OSError) as error:
+            self._failed(str(error))
             raise StoreError(f"cannot upload to {self.name}: {error}") from None
         return True
 
@@ -101,29 +112,14 @@ class RemoteClient:
             self.upload(store, record, fresh=True, patient=False)
             self._uploaded[record.key] = record
         except KernelCacheError as error:
-            self._warnings.once(self.name, str(error))
+            self._warnings.once(f"{self.name} {str(error).partition(': ')[2]}", str(error))
 
-    def complain(self, cause: str) -> str:
-        self._warnings.once(self.name, message := f"cannot use the remote {self.name}: {cause}")
+    def complain(self, cause: str, topic: str = "") -> str:
+        """Warns once for each `topic`, so that an early stumble does not hide a later refusal."""
+        self._failed(cause)
+        message = f"cannot use the remote {self.name}: {cause}"
+        self._warnings.once(f"{self.name} {topic}", message)
         return message
-
-    @contextmanager
-    def attempt(self, activity: str) -> Iterator[None]:
-        """After a failure, fail at once for a while. A refusal to write says nothing of reading."""
-        until, cause = self._failures.get(activity, (0.0, ""))
-        if time.monotonic() < until:
-            raise Unreachable(cause)
-        try:
-            yield
-        except Unreachable as error:
-            # These concern one object only: 429 that it is written too often, and 403 that it may
-            # be absent from a bucket that cannot be listed.
-            if error.status == 429 or (error.status, activity) == (403, "reading"):
-                raise
-            silent = activity == "reading" and error.status is None
-            for affected in ("reading", "writing") if silent else (activity,):
-                self._failures[affected] = (time.monotonic() + _REST_SECONDS, str(error))
-            raise
 
     @cached_property
     def key(self) -> signing.SecretKey | None:
@@ -131,4 +127,5 @@ class RemoteClient:
 
     @cached_property
     def policy(self) -> TrustPolicy:
-        return TrustPolicy.of_remote(self.settings, self.remote.url)
+        """Raises Unreachable."""
+        return TrustPolicy.of_remote(self.settings, self.remote.transport.address())

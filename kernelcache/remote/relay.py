@@ -130,16 +130,19 @@ def _answer(transport: Transport, verb: str, name: str, *more: Any) -> object:
 
 
 def _serve() -> None:
-    transport = None
-    for line in sys.stdin.buffer:
+    transport, requests = None, os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # A program that gives keys must not read them.
+    for line in requests:
         url, timeout, *request = json.loads(line)
         transport = transport or Transport(url, timeout)
         try:
             reply = ["result", _answer(transport, *request)]
         except Damaged as error:
             reply = ["damaged", str(error)]
-        except (Unreachable, OSError) as error:
-            reply = ["unreachable", str(error), getattr(error, "status", None)]
+        except Unreachable as error:
+            reply = ["unreachable", str(error), error.status, error.passing, error.wait]
+        except OSError as error:
+            reply = ["unreachable", str(error)]
         sys.stdout.buffer.write(_line(reply))
         sys.stdout.buffer.flush()
 

@@ -1,12 +1,7 @@
-"""Reading and writing a remote's objects through obstore, in bounded time.
-
-A failed request's text can quote signed URLs, headers and the server's reply, so none of it is
-passed on: it is only searched for a cause that we then put in our own words.
-"""
+"""Reading and writing a remote's objects through obstore, in bounded time."""
 
 import os
 import posixpath
-import random
 import re
 import time
 from base64 import b64encode
@@ -15,14 +10,17 @@ from concurrent.futures import wait
 from contextlib import suppress
 from datetime import timedelta
 from http import HTTPStatus
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from kernelcache.base.forks import KeyedLocks
 from kernelcache.base.threads import Pool
-from kernelcache.remote import credentials
-from kernelcache.remote.credentials import NoCredentials
+from kernelcache.remote import causes
+from kernelcache.remote.backoff import Backoff, Tries, asked_to_wait
+from kernelcache.remote.causes import Unreachable as Unreachable
+from kernelcache.remote.credentials import PREFIXES, Account, Keys, Login
 from kernelcache.store.files import Damaged
 
 T = TypeVar("T")
@@ -30,49 +28,10 @@ T = TypeVar("T")
 # An object up to this size must arrive within the timeout. A larger one gets that much longer for
 # each further piece of this size, and must never stall for a whole timeout.
 _BYTES_PER_TIMEOUT = 1024**2
-_CAUSES = {
-    "connection refused": "the connection was refused",
-    "dns error": "its host name was not found",
-    "certificate": "its TLS certificate was not accepted",
-    "connection reset": "the connection was reset",
-    "connection closed": "the connection was closed",
-    "incompletemessage": "the connection was closed",
-    "content-length": "its reply has no valid length",
-    "permission denied": "permission was denied",
-    "no space left": "it has no space left",
-    "read-only file system": "it is read-only",
-    "not a directory": "it is not a folder",
-}
-_WRONG_REGION = "the bucket is in another region; set AWS_REGION"
-# A wrong key is given the status 401, since callers take a 403 for what may be a missing object.
-_NAMED_IN_REPLIES = {
-    "redirect without location": (_WRONG_REGION, 301),
-    "authorizationheadermalformed": (_WRONG_REGION, 400),
-    "illegallocationconstraint": (_WRONG_REGION, 400),
-    "expiredtoken": ("its credentials have expired; renew them", 400),
-    "invalidaccesskeyid": (
-        "it answered 403 Forbidden to an unknown key; check the credentials",
-        401,
-    ),
-    "signaturedoesnotmatch": (
-        "it answered 403 Forbidden to a wrong key; check the credentials",
-        401,
-    ),
-}
 _NO_BUCKET = re.compile("NoSuchBucket|ContainerNotFound|specified bucket does not exist")
-_CHUNK_BYTES = 1 << 18
+_FAILED_URL = re.compile(r"Error performing [A-Z]+ (https?://\S+)")
 # A listing comes in pages, and gets as long as an object of this size.
 _LISTING_BYTES = 8 * 1024**2
-_THROTTLED_ATTEMPTS = 8
-_SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS).*")
-
-
-class Unreachable(Exception):
-    """A request failed. The text is safe to log."""
-
-    def __init__(self, cause: str, status: int | None = None) -> None:
-        super().__init__(cause)
-        self.status = status
 
 
 def without_secrets(url: str) -> str:
@@ -92,15 +51,29 @@ class Transport:
         self._url = urlsplit(url)
         self._is_http = self._url.scheme in ("http", "https")
         self._timeout = timeout
-        self._clients: dict[tuple[int, bool], Any] = {}
+        self._credentials = Login(url, timeout)
+        self._clients: dict[tuple[int, bool], tuple[Any, Account, Keys | None]] = {}
         self._connecting = KeyedLocks()
+        self._backoff = Backoff(timeout)
+        self._last_read: str | None = None
+
+    def address(self) -> str:
+        """The URL to which requests go."""
+        return self._credentials.address()
 
     def read(self, name: str, limit: int) -> bytes | None:
         """A small object, or None if there is none. Raises Damaged past `limit`."""
         try:
-            return b"".join(self._stream(name, limit, 0))
+            data = b"".join(self._stream(name, limit, 0))
         except FileNotFoundError:
-            return None
+            data = None
+        except Unreachable as error:
+            if error.status == HTTPStatus.FORBIDDEN and self._is_locked_out():
+                cause = "it answers 403 Forbidden to what it allowed before; renew the credentials"
+                raise Unreachable(cause, HTTPStatus.UNAUTHORIZED) from None
+            raise
+        self._last_read = name
+        return data
 
     def stream(self, name: str, size: int) -> Iterator[bytes]:
         """Raises Damaged if the object is absent or larger."""
@@ -122,9 +95,11 @@ class Transport:
         except FileNotFoundError:  # A web server that cannot list may answer so too.
             return {} if not self._is_http or self._can_list() else None
         except Unreachable as error:
-            if error.status is None:
+            if error.status in (None, HTTPStatus.UNAUTHORIZED) or error.passing:
                 raise
-            return None
+            if self._is_http or error.status in (403, 405, 501):
+                return None
+            raise
         objects = sorted(
             found["objects"], key=lambda o: (o["last_modified"], o["path"]), reverse=True
         )
@@ -134,17 +109,10 @@ class Transport:
     def write(self, name: str, content: bytes | Path) -> None:
         size = len(content) if isinstance(content, bytes) else content.stat().st_size
         multipart = False if self._is_http else None
-        for attempts_left in reversed(range(_THROTTLED_ATTEMPTS)):
-            try:
-                self._request(lambda c: c.put(name, content, use_multipart=multipart), size, True)
-                return
-            except FileNotFoundError:
-                raise Unreachable("its bucket or folder does not exist", 404) from None
-            except Unreachable as error:
-                if error.status != HTTPStatus.TOO_MANY_REQUESTS or not attempts_left:
-                    raise
-            # GCS takes one write a second to an object.
-            time.sleep(1 + random.SystemRandom().random())
+        try:
+            self._request(lambda c: c.put(name, content, use_multipart=multipart), size, True)
+        except FileNotFoundError:
+            raise Unreachable("its bucket or folder does not exist", 404) from None
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
@@ -155,17 +123,32 @@ class Transport:
             return self._request(lambda client: client.list_with_delimiter()) is not None
         return False
 
+    def _is_locked_out(self) -> bool:
+        """Tells credentials that have lapsed from a 403 that only hides a missing object."""
+        name, self._last_read = self._last_read, None
+        if name is None:
+            return False
+        try:
+            with suppress(FileNotFoundError):
+                self._request(lambda client: client.get(name))
+        except Unreachable as error:
+            return error.status == HTTPStatus.FORBIDDEN
+        self._last_read = name
+        return False
+
     def _stream(self, name: str, limit: int, expected: int) -> Iterator[bytes]:
         def begin(client: Any) -> Any:
+            """Reads the first chunk, so that a small object is tried again as a whole."""
             try:
-                return iter(client.get(name).stream(min_chunk_size=_CHUNK_BYTES))
+                chunks = iter(client.get(name).stream(min_chunk_size=_BYTES_PER_TIMEOUT))
             except Exception as error:
                 if not (self._is_http and "content-length" in str(error).lower()):
                     raise
-            return self._stream_of_unknown_length(name, expected)
+                chunks = self._stream_of_unknown_length(name, expected)
+            return chain([next(chunks, b"")], chunks)
 
         chunks, received = self._request(begin, expected), 0
-        while (chunk := self._request(lambda _: next(chunks, None), expected)) is not None:
+        while (chunk := self._try(lambda _: next(chunks, None), expected)) is not None:
             if (received := received + len(chunk)) > limit:
                 raise Damaged(f"{name[:21]} is larger than it should be")
             yield bytes(chunk)
@@ -182,7 +165,7 @@ class Transport:
         deadline = time.monotonic() + seconds
         try:
             with urlopen(request, timeout=self._timeout) as reply:
-                while chunk := reply.read1(_CHUNK_BYTES):
+                while chunk := reply.read1(_BYTES_PER_TIMEOUT):
                     if time.monotonic() > deadline:
                         raise TimeoutError("timed out")
                     yield chunk
@@ -190,34 +173,57 @@ class Transport:
             raise OSError("connection closed") from error
 
     def _request(self, call: Callable[[Any], T], size: int = 0, writing: bool = False) -> T:
+        """`_try`, again and again while the failure may pass."""
+        tries = Tries(self._backoff)
+        failure = Unreachable("it has asked for a pause", HTTPStatus.TOO_MANY_REQUESTS, "throttled")
+        passing = ""
+        while tries.wait(passing):
+            try:
+                result = self._try(call, size, writing)
+            except FileNotFoundError:
+                self._backoff.has_answered = True
+                raise
+            except Unreachable as error:
+                if not error.passing:
+                    raise
+                failure, passing = error, error.passing
+            else:
+                self._backoff.has_answered = True
+                return result
+        failure.wait = self._backoff.quiet_seconds
+        raise failure
+
+    def _try(self, call: Callable[[Any], T], size: int, writing: bool = False) -> T:
         """Give `call` a client whose time limit suits `size` bytes. May raise FileNotFoundError."""
         try:
             from obstore.exceptions import BaseError
         except ImportError:
-            raise Unreachable(
-                "it needs the package obstore; install kernelcache's `remote` extra"
-            ) from None
+            raise Unreachable(f"it needs the package obstore; {causes.INSTALL}") from None
         # Limits belong to a client, so there is one for each power of two.
         doublings = (size // _BYTES_PER_TIMEOUT).bit_length()
-        slot = (doublings, writing and doublings > 0)
+        slot, scheme = (doublings, writing and doublings > 0), self._url.scheme
+        account, keys = self._credentials.current()
 
         def attempt() -> T:
-            if self._url.scheme == "file" and not writing and not os.path.exists(self._folder):
+            if scheme == "file" and not writing and not os.path.exists(self._folder):
                 raise FileNotFoundError(self._folder)
             with self._connecting.hold(slot):
                 try:
-                    if slot not in self._clients:
-                        self._clients[slot] = self._connect(2**doublings, stalls=slot[1])
-                except (BaseError, ValueError, OSError, NoCredentials) as error:
-                    raise Unreachable(f"it cannot be opened: {self._scrubbed(error)}") from None
-            return call(self._clients[slot])
+                    if slot not in self._clients or self._clients[slot][1:] != (account, keys):
+                        client = self._connect(account, keys, 2**doublings, stalls=slot[1])
+                        self._clients[slot] = (client, account, keys)
+                except (BaseError, ValueError, OSError) as error:
+                    secrets = (self._url.password, self._url.query)
+                    raise Unreachable(causes.of_opening(error, *secrets)) from None
+            return call(self._clients[slot][0])
 
         try:
-            if self._url.scheme != "file":
+            if scheme not in ("file", "az"):
                 return attempt()
-            # Nothing can interrupt a call on a stalled mount, so a thread is left to wait for it.
+            # Nothing can interrupt a call on a stalled mount, nor obstore while it runs `az` for a
+            # token, so a thread is left to wait for it.
             future = Pool(lambda: 1).submit(attempt)
-            if not wait([future], self._timeout * 2**doublings).done:
+            if not wait([future], self._timeout * (2**doublings + (scheme == "az"))).done:
                 raise TimeoutError("timed out")
             return future.result()
         except FileNotFoundError as error:
@@ -225,7 +231,15 @@ class Transport:
                 raise Unreachable("its bucket does not exist; check the name", 404) from None
             raise
         except (BaseError, ValueError, OSError, NotImplementedError) as error:
-            raise self._explained(error) from None
+            cause = causes.of(error, self._timeout)
+            if cause.status in (429, 503) and (url := _FAILED_URL.search(str(error))):
+                proxy = account.client_options.get("proxy_url")
+                self._backoff.heed(lambda: asked_to_wait(url[1], self._login, proxy, self._timeout))
+            raise cause from None
+        except BaseException as error:
+            if type(error).__name__ != "PanicException":  # Its class cannot be imported.
+                raise
+            raise Unreachable(causes.of_panic(PREFIXES.get(scheme, "KERNELCACHE_"))) from None
 
     @property
     def _bare(self) -> SplitResult:
@@ -243,7 +257,7 @@ class Transport:
     def _folder(self) -> str:
         return unquote(self._url.path)
 
-    def _connect(self, timeouts: int, *, stalls: bool) -> Any:
+    def _connect(self, account: Account, keys: Keys | None, timeouts: int, *, stalls: bool) -> Any:
         """`stalls` allows a long silence, which is all that a server offers during an upload."""
         from obstore import store
 
@@ -255,48 +269,21 @@ class Transport:
             "timeout": timeout * timeouts,
             "allow_http": url.scheme != "https",  # For S3 and the like, the endpoint decides.
             **({} if stalls else {"read_timeout": timeout}),
+            **account.client_options,
         }
-        # Enough for a dropped connection or a busy server. A request that timed out is not retried.
-        pause = timedelta(milliseconds=100)
-        backoff = {"init_backoff": pause, "max_backoff": 2 * pause, "base": 2}
-        retries = {"max_retries": 2, "retry_timeout": timeout / 2, "backoff": backoff}
-        if url.scheme == "s3" and (authorities := os.environ.get("AWS_CA_BUNDLE")):
-            options["root_certificate"] = Path(authorities).read_bytes()
+        # `_request` repeats a small transfer. obstore repeats one part or page of a large one.
+        retries = {"max_retries": 10 if timeouts > 1 else 0, "retry_timeout": timeout / 2}
         if not self._is_http:
-            more = credentials.store_options(url.scheme)
             return store.from_url(
-                url.geturl(), client_options=options, retry_config=retries, **more
+                url.geturl(),
+                config=account.config,
+                client_options=options,
+                retry_config=retries,
+                # New keys get a new client, so to obstore they never expire.
+                credential_provider=keys and (lambda: {**keys, "expires_at": None}),
             )
         options |= {"default_headers": self._login} if self._login else {}
         return store.HTTPStore(self._bare.geturl(), client_options=options, retry_config=retries)
-
-    def _explained(self, error: Exception) -> Unreachable:
-        text = str(error).lower()
-        for sign, (cause, code) in _NAMED_IN_REPLIES.items():
-            if sign in text:
-                return Unreachable(cause, code)
-        match = re.search(r"status(?: code)?: (\d{3})", text)
-        if match and (status := int(match[1])) in list(HTTPStatus):
-            advice = "; check the credentials" if status in (401, 403) else ""
-            return Unreachable(f"it answered {status} {HTTPStatus(status).phrase}{advice}", status)
-        if "169.254.169.254" in text or "metadata.google.internal" in text:
-            return Unreachable("no credentials were found in the environment or on this instance")
-        if re.search(r"timed ?out", text):
-            return Unreachable(
-                f"it took longer than {self._timeout:g} s "
-                "(remote_timeout, KERNELCACHE_REMOTE_TIMEOUT)"
-            )
-        known = (cause for sign, cause in _CAUSES.items() if sign in text)
-        return Unreachable(next(known, f"a request failed ({type(error).__name__})"))
-
-    def _scrubbed(self, error: Exception) -> str:
-        text = str(error).partition("\n")[0]
-        secrets = [value for name, value in os.environ.items() if _SECRET_VARIABLE.fullmatch(name)]
-        for secret in filter(None, [*secrets, self._url.password, self._url.query]):
-            text = text.replace(secret, "***")
-        if "builder error" in text:
-            text += "; if this machine has no certificate store, install one or set SSL_CERT_FILE"
-        return re.sub(r'"[^"]*"', '"***"', text)
 
 
 def _stat(meta: Any) -> Stat:

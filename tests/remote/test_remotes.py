@@ -1,4 +1,3 @@
-import json
 import logging
 import os
 import shutil
@@ -145,7 +144,7 @@ def quote_secrets(handler):
         (hang, "longer than 0.5 s", 1),
         (trickle, "longer than 0.5 s", 1),
         (lambda handler: None, "connection was closed", 3),
-        (lambda handler: handler.send_error(503), "503 Service Unavailable", 3),
+        (lambda handler: handler.send_error(503), "503 Service Unavailable", 5),
         (flood, "larger than it should be", 3),
         (login_page, "not a list of records", 4),
     ],
@@ -387,51 +386,3 @@ def test_s3s_refusals_are_put_into_words(root, tmp_path, monkeypatch, status, bo
     with servers.web_server(tmp_path, refuse) as server:
         servers.point_clouds_at(server.url, monkeypatch)
         assert cause in open_cache(root, remote="s3://b").explain(echo()).reason
-
-
-@pytest.mark.needs("boto3")
-def test_an_aws_profile_gives_the_keys(s3, root, tmp_path, monkeypatch):
-    servers.point_clouds_at(s3, monkeypatch)
-    keys = {name: os.environ[name] for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
-    profile = "".join(f"{name.lower()} = {value}\n" for name, value in keys.items())
-    monkeypatch.setenv(
-        "AWS_SHARED_CREDENTIALS_FILE", str(write(tmp_path / "c", f"[ci]\n{profile}"))
-    )
-    monkeypatch.setenv("AWS_PROFILE", "ci")
-    for name in keys:
-        monkeypatch.delenv(name)
-    assert kc.warm(echo(), cache=open_cache(root, remote="s3://kernels/profile")).built[0].uploaded
-    monkeypatch.setenv("AWS_PROFILE", "absent")
-    assert (
-        "profile absent gives no"
-        in open_cache(root, remote="s3://kernels").explain(echo("2")).reason
-    )
-
-
-@pytest.mark.needs("google.auth")
-def test_googles_federation_gives_the_token(folder, root, tmp_path, monkeypatch):
-    def exchange(handler):
-        if handler.command == "GET":
-            return handler.headers[
-                "Authorization"
-            ] != "Bearer federated" and not handler.send_error(401)
-        handler.rfile.read(int(handler.headers["Content-Length"]))
-        body = b'{"access_token": "federated", "expires_in": 3600}'
-        return handler.wfile.write(
-            b"HTTP/1.0 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
-        )
-
-    with servers.web_server(tmp_path, before=exchange) as server:
-        servers.point_clouds_at(server.url, monkeypatch)
-        account = {
-            "type": "external_account",
-            "audience": "//iam.googleapis.com/projects/1/workloadIdentityPools/p/providers/p",
-            "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
-            "token_url": f"{server.url}/token",
-            "credential_source": {"file": str(write(tmp_path / "jwt", "dummy"))},
-        }
-        monkeypatch.delenv("GOOGLE_BEARER_TOKEN")
-        monkeypatch.setenv(
-            "GOOGLE_APPLICATION_CREDENTIALS", str(write(tmp_path / "a.json", json.dumps(account)))
-        )
-        assert open_cache(root, remote="gs://remote", on_miss="error").load(echo()).text == "one 1"

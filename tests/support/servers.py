@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import signal
 import socket
@@ -9,12 +10,13 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from http.client import HTTPConnection
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 from tests.support import (
     absent,
@@ -51,12 +53,18 @@ def point_clouds_at(endpoint, monkeypatch):
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_METADATA_ENDPOINT": endpoint,
         "AWS_ENDPOINT_URL": endpoint,
         "AWS_ACCESS_KEY_ID": ACCESS_KEY,
         "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
         "AWS_REGION": "us-east-1",
+        "NO_GCE_CHECK": "true",
+        "GCE_METADATA_HOST": endpoint.removeprefix("http://"),
+        "GCE_METADATA_IP": endpoint.removeprefix("http://"),
+        "CLOUDSDK_CONFIG": os.devnull,
         "GOOGLE_BASE_URL": endpoint,
         "GOOGLE_BEARER_TOKEN": SECRET_KEY,
+        "AZURE_MSI_ENDPOINT": endpoint,
         "AZURE_STORAGE_ENDPOINT": endpoint,
         "AZURE_STORAGE_ACCOUNT_NAME": "test",
         "AZURE_STORAGE_ACCOUNT_KEY": AZURE_KEY,
@@ -206,7 +214,7 @@ def web_server(folder, answer=None, before=lambda handler: None):
             pass
 
     class Server(ThreadingHTTPServer):
-        request_queue_size = 128
+        request_queue_size = 1024
 
     with Server((HOST, 0), partial(Handler, directory=str(folder))) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -215,6 +223,36 @@ def web_server(folder, answer=None, before=lambda handler: None):
         finally:
             stopped.set()
             server.shutdown()
+
+
+def reply(handler, status, body=b"", headers=()):
+    """Answers a request of `web_server`, and returns True."""
+    handler.send_response(status)
+    for header in {"Content-Length": len(body), **dict(headers)}.items():
+        handler.send_header(*header)
+    handler.end_headers()
+    handler.wfile.write(body)
+    return True
+
+
+@contextmanager
+def throttling_proxy(endpoint, one_in):
+    """Passes reads on to `endpoint`, but answers SlowDown by chance. `.refused` lists those."""
+    chance, refused = random.Random(0), []
+
+    def answer(handler):
+        if chance.randrange(one_in) == 0:
+            refused.append(handler.path)
+            return reply(handler, 503, b"<Error><Code>SlowDown</Code></Error>")
+        with closing(HTTPConnection(HOST, urlsplit(endpoint).port, timeout=60)) as connection:
+            connection.request(handler.command, handler.path, headers=dict(handler.headers))
+            theirs = connection.getresponse()
+            kept = [h for h in theirs.getheaders() if h[0] in ("Content-Length", "Last-Modified")]
+            return reply(handler, theirs.status, theirs.read(), kept)
+
+    with web_server(os.devnull, answer) as server:
+        server.refused = refused
+        yield server
 
 
 _SCHEDULER = """
