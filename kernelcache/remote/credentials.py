@@ -8,6 +8,7 @@ import math
 import os
 import re
 import time
+import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
@@ -220,6 +221,7 @@ def _trust(account: Account, authorities: str | None) -> None:
 def _google(timeout: float) -> Callable[[], Keys] | None:
     try:
         import google.auth
+        from google.auth._cloud_sdk import get_application_default_credentials_path as gclouds_file
         from google.auth.credentials import with_scopes_if_required
         from google.auth.transport.requests import Request
     except ImportError:
@@ -229,10 +231,20 @@ def _google(timeout: float) -> Callable[[], Keys] | None:
     def request(*arguments: Any, **options: Any) -> Any:
         return send(*arguments, **options | {"timeout": timeout})
 
+    def find() -> Any:
+        """We need no project, whose name `default` would get from `gcloud`, which takes seconds.
+
+        Given scopes, either function would ask a server for it.
+        """
+        named = os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")
+        if not named and not os.path.isfile(gclouds_file()):
+            return google.auth.default()[0]
+        with warnings.catch_warnings(action="ignore"):  # Of files that are not the user's own.
+            return google.auth.load_credentials_from_file(named or gclouds_file())[0]
+
     def fetch() -> Keys:
         nonlocal login
-        # Given no scopes, the library does not ask a server for the project's name.
-        login = login or with_scopes_if_required(google.auth.default()[0], [_GOOGLE_SCOPE])
+        login = login or with_scopes_if_required(find(), [_GOOGLE_SCOPE])
         if not login.valid:
             login.refresh(request)
         return {"token": login.token}

@@ -172,12 +172,14 @@ def test_googles_logins_give_the_token(cloud, tmp_path, kind, variable):
     }
     file = write(tmp_path / "application_default_credentials.json", json.dumps(login))
     place = tmp_path if variable == "CLOUDSDK_CONFIG" else file
-    cloud.configure(GOOGLE_BEARER_TOKEN=None, PATH="", **{variable: place})
+    write(tmp_path / "bin/gcloud", f"#!/bin/sh\n: >{tmp_path}/ran\n").chmod(0o755)
+    cloud.configure(GOOGLE_BEARER_TOKEN=None, PATH=tmp_path / "bin", **{variable: place})
     cloud.post = lambda handler: reply(handler, 400, b'{"error": "invalid_grant"}')
     assert "refused (invalid_grant)" in explain("gs://remote", remote_timeout=60).reason
     cloud.post = lambda handler: reply(handler, 200, b'{"access_token": "t", "expires_in": 3600}')
     assert explain("gs://remote", remote_timeout=60).hit and set(cloud.logins) == {"Bearer t"}
     assert sum(request.startswith("POST") for request in cloud.requests) == 2
+    assert not (tmp_path / "ran").exists()
 
 
 def test_the_variables_of_azures_command_line_work(cloud):
