@@ -209,3 +209,10 @@ def test_credentials_that_lapse_are_warned_of(cloud, caplog, url, body, cause):
 def test_a_listing_names_the_cause_of_a_refusal(cloud):
     cloud.refusal = (400, b"<Code>ExpiredToken</Code>")
     assert "expired" in cli("ls", "--remote", status=1, KERNELCACHE_REMOTE="s3://remote").stderr
+
+
+def test_a_profiles_plain_http_endpoint_needs_signatures(cloud):
+    cloud.configure("endpoint_url = http://s3.test", AWS_ENDPOINT_URL=None)
+    assert (
+        "plain http" in open_cache(None, remote="s3://b").builds.tiers.client.policy.needs_signature
+    )
