@@ -11,6 +11,10 @@ def main() -> None:
     from kernelcache.cli.app import app
     from kernelcache.cli.output import printable
 
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        # A closed stream. This takes its number, and `run`'s command does not inherit it.
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     logging.basicConfig(format="kernelcache: %(message)s")
     try:
         try:

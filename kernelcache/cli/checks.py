@@ -86,7 +86,7 @@ def _remote(cache: KernelCache) -> str:
 def _integrations() -> Iterator[Row]:
     from kernelcache.integrations.registry import child_variables, integrations
 
-    triggers = {name: trigger for name, (trigger, _) in integrations().items()}
+    triggers = {name: trigger for name, trigger, _ in integrations()}
     installed = {n: t for n, t in triggers.items() if find_spec(t.partition(".")[0])}
     environ = {**os.environ, **child_variables(os.environ, ())}
     try:

@@ -2,27 +2,26 @@
 
 import atexit
 import getpass
-import logging
 import os
 import re
 import stat
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 
 import platformdirs
 
 from kernelcache.cache import journal
-
-log = logging.getLogger("kernelcache")
+from kernelcache.cache.events import Event, write_to_log
 
 # A part of a path that marks a lock, or a file or folder that is still being written.
 _PASSING = re.compile(
-    r"(.*\.)?(tmp|temp|lock|part|partial)([.-].*)?|\.?tmp\w{8}|locks|__pycache__|\.nfs\w+"
+    r"(.*\.)?lock|.*\.(tmp|temp|part|partial)|\..*\.tmp\..*|.*_tmp_\d+|tmp\.pid_.*"
+    r"|__pycache__|\.nfs\w+"
 )
 
 
@@ -37,6 +36,7 @@ class CacheFolder:
     entries: str = ".+"
     """A pattern for the paths, below the folder, of finished files."""
     pickles: bool = False
+    """Whether any file but Python source and JSON may hold pickles, however it begins."""
     movable: bool = True
     """False if its files hold the folder's path."""
     switches: Mapping[str, str] = field(default_factory=dict)
@@ -54,22 +54,23 @@ class CacheFolder:
         return Path(os.path.abspath(os.path.expanduser(environ.get(self.variable) or default)))
 
     def files(self, folder: Path) -> Iterator[tuple[str, os.stat_result]]:
-        """The regular files that are worth keeping, by their paths below `folder`."""
+        """The files and links that are worth keeping, by their paths below `folder`."""
         for parent, children, names in os.walk(folder):
             children[:] = [name for name in children if not _PASSING.fullmatch(name)]
             start = os.path.join(parent, "")[len(os.path.join(folder, "")) :]
-            for name in names:
-                if re.fullmatch(self.entries, start + name) and not _PASSING.fullmatch(name):
+            for name in [*names, *children]:
+                if re.fullmatch(self.entries, start + name, re.S) and not _PASSING.fullmatch(name):
                     with suppress(OSError):
-                        if stat.S_ISREG((status := os.lstat(f"{parent}/{name}")).st_mode):
+                        status = os.lstat(f"{parent}/{name}")
+                        if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
                             yield start + name, status
 
-    def uncovered(self, folder: Path, since: float) -> dict[str, str] | None:
-        """A line for the report, if the folder has gained files."""
+    def growth(self, folder: Path, since: float) -> Event | None:
+        """A compile outside the cache, if the folder has gained files."""
         gained = sum(status.st_mtime >= since for _, status in self.files(folder))
         what = f"{gained} new {'file' if gained == 1 else 'files'} in {folder}"
         advice = self.advice or f"keep them with `kernelcache run --folder {self.variable}`"
-        return {"framework": self.framework, "what": what, "advice": advice} if gained else None
+        return Event("outside", self.framework, what, reason=advice) if gained else None
 
 
 KNOWN = {
@@ -91,7 +92,8 @@ KNOWN = {
             "vllm",
             "vllm",
             "{cache}/vllm",
-            "torch_compile_cache/.+",
+            # That file lists vLLM's variables for diagnosis, up to 0.28 with the API key.
+            r"torch_compile_cache/(?!(.*/)?cache_key_factors\.json$).+",
             pickles=True,
             movable=False,
         ),
@@ -119,15 +121,27 @@ KNOWN = {
 def notice(module: ModuleType, cache: object) -> None:
     """Runs when a known framework is imported, to have its folder looked at in the end."""
     known = next(folder for folder in KNOWN.values() if folder.module == module.__name__)
-    since, importer = time.time(), os.getpid()
+    since, importer, journals = time.time(), os.getpid(), journal.paths()
 
     def note() -> None:
-        folder = str(known.place(os.environ))
-        journal.note("folder", variable=known.variable, folder=folder, since=since)
+        place = str(known.place(os.environ))
+        if journals:  # The nearest `run` looks, since a signal may kill this process.
+            used = Event("folder", known.framework, known.variable, kind="note", target=place)
+            journal.write(replace(used, cause=journals[0], ended=since))
+        elif os.getpid() == importer and (event := known.growth(Path(place), since)):
+            write_to_log("warn", event)
 
-    def warn() -> None:
-        if os.getpid() == importer and (line := known.uncovered(known.place(os.environ), since)):
-            log.warning("%(framework)s compiled outside kernelcache: %(what)s; %(advice)s", line)
+    if journals:
+        note()
+    atexit.register(note)  # The program may yet set the variable.
 
-    note()  # And again at exit, since the program may yet set the variable.
-    atexit.register(note if os.environ.get(journal.VARIABLE) else warn)
+
+def growth(events: Iterable[Event], own_journal: Path, kept: Collection[str]) -> Iterator[Event]:
+    """An event for each folder that `notice` told of and that has gained files, unless `kept`."""
+    noticed: dict[tuple[str, str], float] = {}
+    for event in events:
+        if (event.what, event.cause) == ("folder", str(own_journal)) and event.name not in kept:
+            noticed.setdefault((event.name, event.target), event.ended)
+    for (variable, place), since in noticed.items():
+        if gained := KNOWN[variable].growth(Path(place), since):
+            yield gained

@@ -4,8 +4,9 @@ An integration is a function `attach(module, cache)`, which runs once its framew
 been imported. `cache` is None for the default cache, which is best made on first use, since a
 program may set its variables after its imports.
 
-Each file in `frameworks/` has such a function, and names the module in `TRIGGER`. Another package
-publishes one as an entry point, whose name is the module.
+Each file in `frameworks/` has such a function, and names the module in `TRIGGER`; if that is a
+tuple, the function runs for each. Another package publishes one as an entry point, whose name is
+the module.
 """
 
 import logging
@@ -19,7 +20,6 @@ from kernelcache.base.messages import suggest
 from kernelcache.cache import journal
 from kernelcache.errors import SpecError
 from kernelcache.integrations import frameworks
-from kernelcache.integrations.import_hook import SKIP_VARIABLE, TABLE_VARIABLE, watch
 from kernelcache.integrations.patches import Unsupported
 from kernelcache.launcher import deepgemm
 from kernelcache.manager import KernelCache
@@ -29,74 +29,78 @@ log = logging.getLogger("kernelcache")
 
 ENTRY_POINT_GROUP = "kernelcache.integrations"
 
-_STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+_SKIP, _TABLE = "KERNELCACHE_SKIP", "KERNELCACHE_INTEGRATIONS"
+_STARTUP = os.path.join(
+    os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "run", "startup"
+)
+
+_installed: KernelCache | None = None
 
 
 def install(*, skip: Iterable[str] = (), cache: KernelCache | None = None) -> None:
     """Put every framework's kernels into `cache`, or else the default cache. Imports no framework.
 
-    `skip` names the integrations to leave off. Subprocesses use the same root.
+    `skip` names the integrations to leave off. Subprocesses inherit all of the cache's settings.
     """
-    on_miss = cache.settings.on_miss if cache else os.environ.get(variable("on_miss"), "")
-    environ = {**os.environ, variable("on_miss"): on_miss}
-    os.environ.update(child_variables(environ, [skip] if isinstance(skip, str) else skip))
-    if _warns(environ):
-        from kernelcache.integrations import compile_watch
+    import runpy
 
-        compile_watch.watch(warn=True)
-    if root := (str(cache.settings.root) if cache else os.environ.get(variable("root"))):
-        # A subprocess may start in another folder.
-        os.environ[variable("root")] = os.path.abspath(os.path.expanduser(root))
+    global _installed
+    settings = cache.settings.variables() if cache else {}
+    if not cache and (root := os.environ.get(variable("root"))):
+        settings[variable("root")] = os.path.abspath(os.path.expanduser(root))  # They may move.
+    skipped = [skip] if isinstance(skip, str) else skip
+    os.environ.update(settings | child_variables({**os.environ, **settings}, skipped))
+    _installed = cache or _installed
     if _STARTUP not in sys.path:  # Inductor makes its workers' PYTHONPATH from sys.path.
         sys.path.insert(1, _STARTUP)
-    watch(os.environ, cache)
+    runpy.run_path(os.path.join(_STARTUP, "sitecustomize.py"))  # As each subprocess will.
 
 
 def child_variables(environ: Mapping[str, str], skip: Iterable[str]) -> dict[str, str]:
     """The variables that make any Python process start with the integrations on."""
-    known = integrations()
-    listed = ",".join([environ.get(SKIP_VARIABLE, ""), *skip])
+    rows = integrations()
+    listed = ",".join([environ.get(_SKIP, ""), *skip])
     skipped = {name.strip() for name in listed.split(",")} - {""}
-    valid = {*known, deepgemm.NAME}
+    valid = {*(row[0] for row in rows), deepgemm.NAME}
     if unknown := sorted(skipped - valid):
         raise SpecError(f"cannot skip {unknown[0]!r}{suggest(unknown[0], valid)}")
-    if _warns(environ) or environ.get(journal.VARIABLE):
+    warns = environ.get(variable("on_miss"), "").strip().lower() in ("warn", "error")
+    if warns or environ.get(journal.VARIABLE):
         from kernelcache.integrations.known_folders import KNOWN, notice
 
         function = f"{notice.__module__}:{notice.__name__}"
-        known |= {folder.variable: (folder.module, function) for folder in KNOWN.values()}
+        rows += [(folder.variable, folder.module, function) for folder in KNOWN.values()]
     given = environ["PYTHONPATH"].split(os.pathsep) if environ.get("PYTHONPATH") else []
     return {
         "PYTHONPATH": os.pathsep.join([_STARTUP, *(path for path in given if path != _STARTUP)]),
-        SKIP_VARIABLE: ",".join(sorted(skipped)),
+        _SKIP: ",".join(sorted(skipped)),
         **({} if deepgemm.NAME in skipped else deepgemm.variables(environ)),
-        TABLE_VARIABLE: ",".join(" ".join([name, *row]) for name, row in known.items()),
+        _TABLE: ",".join(map(" ".join, rows)),
     }
 
 
-def _warns(environ: Mapping[str, str]) -> bool:
-    return environ.get(variable("on_miss"), "").strip().lower() in ("warn", "error")
-
-
-def integrations() -> dict[str, tuple[str, str]]:
-    """By name: the module whose import sets each one off, and its function as `MODULE:NAME`."""
+def integrations() -> list[tuple[str, str, str]]:
+    """Each one's name, a module whose import sets it off, and its function as `MODULE:NAME`."""
     import pkgutil
     from importlib.metadata import entry_points
 
-    found = {}
+    found = []
     for file in pkgutil.iter_modules(frameworks.__path__):
         module = import_module(f"{frameworks.__name__}.{file.name}")
-        found[file.name] = (module.TRIGGER, f"{module.__name__}:attach")
+        triggers = [module.TRIGGER] if isinstance(module.TRIGGER, str) else module.TRIGGER
+        found += [(file.name, trigger, f"{module.__name__}:attach") for trigger in triggers]
     for point in entry_points(group=ENTRY_POINT_GROUP):
-        found[point.name] = (point.name, f"{point.module}:{point.attr or 'attach'}")
+        found = [row for row in found if row[0] != point.name]
+        found.append((point.name, point.name, f"{point.module}:{point.attr or 'attach'}"))
     return found
 
 
-def attach(name: str, function: str, module: ModuleType, cache: KernelCache | None) -> None:
+def attach(name: str, function: str, module: ModuleType) -> None:
+    """`run/import_hook.py` calls this once the framework's module has been imported."""
     import pkgutil
 
     try:
-        pkgutil.resolve_name(function)(module, cache)
+        pkgutil.resolve_name(function)(module, _installed)
     except Exception as error:  # noqa: BLE001 - logged; it must not break the user's import.
         log.warning(
             "kernelcache leaves %s to its own cache, because %s; %s, or "

@@ -14,7 +14,6 @@ record in the remote includes the first. The secret half of `key.pub` signed the
 """
 
 import json
-import os
 import shutil
 import subprocess
 
@@ -26,11 +25,10 @@ from kernelcache.base import host
 from kernelcache.bundles import exports
 from kernelcache.bundles.imports import import_bundle
 from kernelcache.integrations import FileGroup
-from kernelcache.integrations.folders import KeptFolder
 from kernelcache.remote import sets
 from kernelcache.store.upkeep import Selection
 from kernelcache.warming.reading import read_jobs
-from tests.support import REPOSITORY, run_python, servers, write
+from tests.support import REPOSITORY, cli, run_python, servers, write
 from tests.support.shipping import members
 
 FIXTURES = REPOSITORY / "tests/fixtures/release-0.2"
@@ -116,12 +114,16 @@ def test_a_group_comes_back_with_its_folders_modes_and_inputs(old, project, tmp_
         gemm("sm_90", project, old).get()
 
 
-def test_a_cache_folder_is_restored(old, tmp_path, monkeypatch):
+def test_a_cache_folders_files_load_but_are_no_snapshot(old, tmp_path, monkeypatch):
+    """They were bound to no program, so `run` compiles once more."""
     monkeypatch.setattr(host, "platform_abi", BUILT_ON.copy)
-    KeptFolder(old.builds, "MYJIT_CACHE", {"MYJIT_CACHE": str(tmp_path / "kept")}).restore()
     for name in ("first", "second"):
+        (record,) = (file.record for file in old.builds.store.scan() if file.record.name == name)
+        group = FileGroup(record.parts["framework"], record.parts["key"], cache=old)
+        assert group.copy_to(tmp_path / "kept")
         assert (tmp_path / "kept" / name / "kernel").read_text() == f"{name}\n"
-        assert os.access(tmp_path / "kept" / name / "tool", os.X_OK)
+    script = 'for file in "$MYJIT_CACHE"/*; do test ! -e "$file"; done'
+    cli("run", "--folder", "MYJIT_CACHE", "/bin/sh", "-c", script)
 
 
 @runs_here

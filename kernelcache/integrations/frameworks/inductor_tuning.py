@@ -4,14 +4,12 @@ This has a trigger of its own, since Inductor's worker processes read the result
 """
 
 import functools
-import os
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from kernelcache.cache.action import Label
 from kernelcache.default import default_cache
-from kernelcache.integrations.import_hook import SKIP_VARIABLE
 from kernelcache.integrations.keyed_files import KeyedFiles
 from kernelcache.integrations.patches import require
 from kernelcache.manager import KernelCache
@@ -20,8 +18,6 @@ TRIGGER = "torch._inductor.runtime.autotune_cache"
 
 
 def attach(module: ModuleType, cache: KernelCache | None) -> None:
-    if "inductor" in os.environ.get(SKIP_VARIABLE, "").split(","):
-        return
     tuner = require(module, "AutotuneCache")
     read, save = require(tuner, "_read", ""), require(tuner, "save")
     require(tuner, "local_cache")

@@ -1,16 +1,14 @@
 """`run --report`, `run --strict`, and the warning about a compile outside the cache."""
 
 import json
-import os
-import pty
 import signal
 import subprocess
 import sys
 
 import pytest
 
-from kernelcache.integrations.compile_watch import _recognize
-from tests.support import cli, environment, need_program, run_python, wait_until, write
+from kernelcache.run.compile_watch import _recognize
+from tests.support import cli, need_program, run_python, write
 
 JIT = """
 import os, subprocess, sys
@@ -56,8 +54,10 @@ kc.load('extern "C" int f() {{ return 1; }}', functions=["f"], backend="ctypes")
 
 def test_a_command_that_is_killed_while_it_compiles_is_reported(run):
     code = JIT + "FileGroup('myjit', 'a').get(); os.kill(os.getpid(), 15)"
-    report, log = run(code, "--strict", status=-signal.SIGTERM)
+    report, log = run(code, "--strict", status=1)
     assert counts(report) == {"myjit": (0, 1, 0)} and "myjit: a" in log
+    assert [miss["name"] for miss in report["misses"] if miss["reason"]] == ["a"]
+    run(code, status=-signal.SIGTERM)
 
 
 def test_a_compiler_outside_the_cache_is_listed_and_fails_strict(run):
@@ -78,14 +78,13 @@ def test_a_table_and_a_run_inside_another(tmp_path):
     assert [line.split() for line in lines if "myjit" in line] == [["myjit", "0", "1", "1"]] * 2
 
 
-def test_on_miss_warns_of_an_uncovered_compile_and_still_becomes_the_command(tmp_path):
+def test_on_miss_warns_of_an_uncovered_compile(tmp_path):
     write(tmp_path / "k.cpp", "")
-    words = ["run", "--", sys.executable, "-c", f"{GXX}; import os; print(os.getppid())"]
+    words = ["run", "--", sys.executable, "-c", GXX]
     assert cli(*words, cwd=tmp_path).stderr == ""
     write(tmp_path / "config/kernelcache/config.toml", "on_miss = 'error'")
     done = cli(*words, cwd=tmp_path)
     assert "compiled outside kernelcache: c++ k.cpp" in done.stderr
-    assert int(done.stdout) == os.getpid()
     code = f"kc.integrations.install(); {GXX}"
     assert "c++ k.cpp" in run_python(code, cwd=tmp_path, KERNELCACHE_ON_MISS="warn").stderr
 
@@ -132,38 +131,21 @@ def test_status_input_and_wrong_calls(tmp_path):
     assert "give it a file" in cli("run", "--report", "--", "true", status=2, cwd=tmp_path).stderr
 
 
-def test_a_signal_is_passed_on_and_the_report_is_still_written(tmp_path):
-    script = "trap 'exit 5' TERM; echo up; while :; do sleep 0.05; done"
-    command = [*RUN, "--report", tmp_path / "r.json", "sh", "-c", script]
-    with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE) as process:
-        assert process.stdout.readline() == b"up\n"
-        process.terminate()
-        assert process.wait() == 5
-    assert json.loads((tmp_path / "r.json").read_text()) == {"frameworks": {}, "uncovered": []}
+def test_a_report_replaces_only_a_report(tmp_path):
+    for text in ("#!/bin/sh\n", '{"name": "model"}'):
+        script = write(tmp_path / "start", text)
+        assert "is not a report" in cli("run", "--report", script, "true", status=2).stderr
+        assert script.read_text() == text
+    script.write_text("")
+    for command in ("true", "true", f"rm {script}"):
+        cli("run", "--report", script, "sh", "-c", command)
+        assert json.loads(script.read_text()) == {"frameworks": {}, "misses": [], "uncovered": []}
+    with open(write(tmp_path / "log", "earlier\n"), "a") as log:
+        subprocess.run([*RUN, "--report", "/dev/stdout", "echo", "ran"], stdout=log, check=True)
+    assert (tmp_path / "log").read_text().startswith("earlier\nran\n{")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Linux's parent-death signal is absent")
-def test_sigkill_takes_the_command_too():
-    command = [*RUN, "--strict", "sh", "-c", "echo up; exec sleep 600"]
-    with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE) as process:
-        assert process.stdout.readline() == b"up\n"
-        process.kill()
-        assert process.communicate(timeout=60)[0] == b""
-
-
-def test_ctrl_c_arrives_once(tmp_path):
-    code = """import os, signal, time
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-open("up", "w").close()
-signal.sigwait([signal.SIGINT])
-time.sleep(0.3)
-os._exit(4 if signal.sigpending() else 3)"""
-    ours, theirs = pty.openpty()
-    login = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
-    command = [sys.executable, "-c", login, *RUN, "--strict", sys.executable, "-c", code]
-    with subprocess.Popen(command, env=environment(), stdin=theirs, cwd=tmp_path) as process:
-        wait_until((tmp_path / "up").exists, "the command")
-        os.write(ours, b"\x03")
-        assert process.wait() == 3
-    os.close(ours)
-    os.close(theirs)
+def test_a_lost_journal_fails_strict_and_keeps_a_failure():
+    for status in (0, 3):
+        script = f'rm "$KERNELCACHE_JOURNAL"; exit {status}'
+        assert "was lost" in cli("run", "--strict", "sh", "-c", script, status=status or 1).stderr

@@ -12,6 +12,7 @@ import re
 import shlex
 import subprocess
 import sys
+import time
 from contextlib import suppress
 
 TYPE_CHECKING = False
@@ -31,12 +32,12 @@ _PLUMBING = ("subprocess", "os", "asyncio", "contextlib", "kernelcache", "kernel
 
 
 def watch(warn: bool) -> None:
-    """Note such compiles in the journal, if there is one. With `warn`, log each as well."""
+    """Write an `outside` event for each to the journal, if any. With `warn`, log it too."""
     popen: Any = subprocess.Popen
     if hasattr(popen, "kernelcache_watch"):
         popen.kernelcache_watch.warn |= warn
         return
-    watcher = popen.kernelcache_watch = _Watcher(warn)
+    watcher = popen.kernelcache_watch = Watcher(warn)
     start, wait, system = popen.__init__, popen.wait, os.system
 
     @functools.wraps(start)
@@ -63,14 +64,27 @@ def watch(warn: bool) -> None:
     popen.__init__, popen.wait, os.system = __init__, wait_and_tell, system_and_tell
 
 
-class _Watcher:
-    def __init__(self, warn: bool) -> None:
-        self.warn = warn
+def journals() -> "list[str]":
+    return list(filter(None, os.environ.get("KERNELCACHE_JOURNAL", "").split(os.pathsep)))
+
+
+def append(paths: "list[str]", data: bytes) -> None:
+    """As `cache/journal.py` does, which this file cannot import."""
+    for path in paths:
+        with suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb", 0) as file:
+            with suppress(OSError):
+                if file.write(data) == len(data):
+                    continue
+            os.unlink(path)
+
+
+class Watcher:
+    def __init__(self, warn: bool, caller: str = "") -> None:
+        self.warn, self._caller = warn, caller
 
     def look(self, args: "Any", shell: bool, cwd: "Any") -> "list[_Compile | _Ninja]":
         """What a command that is about to start may compile."""
-        journal = sys.modules.get("kernelcache.cache.journal")
-        if getattr(journal, "is_building", bool)():
+        if getattr(sys.modules.get("kernelcache.cache.building"), "is_building", bool)():
             return []
         try:
             given = [args] if isinstance(args, (str, bytes, os.PathLike)) else list(args)
@@ -91,13 +105,12 @@ class _Watcher:
         return unfinished
 
     def _report(self, what: str, advice: str) -> None:
-        caller = _caller()
+        caller = self._caller or _caller()
         if caller in os.environ.get("KERNELCACHE_SKIP", "").split(","):
             advice = f"do not skip {caller}"
-        event = {"event": "uncovered", "framework": caller, "what": what, "advice": advice}
-        for path in filter(None, os.environ.get("KERNELCACHE_JOURNAL", "").split(os.pathsep)):
-            with suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb", 0) as file:
-                file.write(json.dumps(event).encode() + b"\n")
+        event = {"what": "outside", "framework": caller, "name": what, "reason": advice}
+        line = json.dumps({**event, "ended": time.time(), "process": os.getpid()})
+        append(journals(), line.encode() + b"\n")
         if self.warn:
             import logging
 
@@ -182,8 +195,6 @@ def _caller() -> str:
     """The package whose code started the compiler, or else the program's file."""
     frame: Any = sys._getframe()  # noqa: SLF001
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _PLUMBING:
-        if frame.f_globals["__name__"] == "kernelcache.cli.supervisor":
-            return "the command"
         frame = frame.f_back
     name = frame.f_globals.get("__name__", "") if frame else ""
     if name.startswith("torch._inductor"):

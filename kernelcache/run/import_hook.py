@@ -14,33 +14,30 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-SKIP_VARIABLE = "KERNELCACHE_SKIP"
-TABLE_VARIABLE = "KERNELCACHE_INTEGRATIONS"
-"""Rows of `NAME TRIGGER FUNCTION`, with commas between them. The registry writes it."""
 
-
-def watch(environ: "Mapping[str, str]", cache: "Any" = None) -> None:
+def watch(environ: "Mapping[str, str]") -> None:
     """Attach each framework now if it is imported, or else when it is. A later call only skips."""
     known = [finder for finder in sys.meta_path if hasattr(finder, "kernelcache_pending")]
-    watcher: Any = known[0] if known else _Watcher(environ.get(TABLE_VARIABLE, ""))
-    watcher.cache = cache or watcher.cache
-    for name in environ.get(SKIP_VARIABLE, "").split(","):
-        watcher.kernelcache_pending.pop(name.strip(), None)
+    watcher: Any = known[0] if known else _Watcher(environ.get("KERNELCACHE_INTEGRATIONS", ""))
+    skipped = [name.strip() for name in environ.get("KERNELCACHE_SKIP", "").split(",")]
+    pending = watcher.kernelcache_pending
+    # Skipping "inductor" skips "inductor_tuning" too.
+    pending[:] = [row for row in pending if not {row[0], row[0].partition("_")[0]} & {*skipped}]
     if not known:
         sys.meta_path.insert(0, watcher)
-    for trigger, _ in list(watcher.kernelcache_pending.values()):
+    for _, trigger, _ in list(pending):
         if sys.modules.get(trigger) is not None:
             watcher.imported(sys.modules[trigger])
 
 
 class _Watcher:
     def __init__(self, table: str) -> None:
+        """The registry's `table` has rows of `NAME TRIGGER FUNCTION`, with commas between them."""
         rows = [row.split() for row in table.split(",")]
-        self.kernelcache_pending = {row[0]: row[1:] for row in rows if len(row) == 3}
-        self.cache = None
+        self.kernelcache_pending = [row for row in rows if len(row) == 3]
 
-    def _set_off_by(self, module: str) -> "list[str]":
-        return [name for name, row in list(self.kernelcache_pending.items()) if row[0] == module]
+    def _set_off_by(self, module: str) -> "list[list[str]]":
+        return [row for row in list(self.kernelcache_pending) if row[1] == module]
 
     def find_spec(self, name: str, path: "Any", target: "Any" = None) -> "ModuleSpec | None":
         if not self._set_off_by(name):
@@ -57,13 +54,13 @@ class _Watcher:
         return None
 
     def imported(self, module: "ModuleType") -> None:
-        rows = {
-            name: self.kernelcache_pending.pop(name) for name in self._set_off_by(module.__name__)
-        }
+        rows = self._set_off_by(module.__name__)
+        for row in rows:
+            self.kernelcache_pending.remove(row)
         try:
-            for name, (_, function) in rows.items():
+            for name, _, function in rows:
                 registry = import_module("kernelcache.integrations.registry")
-                registry.attach(name, function, module, self.cache)
+                registry.attach(name, function, module)
         except Exception as error:  # noqa: BLE001 - logged; it must not break the import.
             self.kernelcache_pending.clear()
             import_module("logging").getLogger("kernelcache").warning(

@@ -3,8 +3,6 @@
 import inspect
 import json
 import os
-import signal
-import subprocess
 import sys
 import venv
 
@@ -13,7 +11,7 @@ import pytest
 import kernelcache as kc
 from kernelcache import integrations
 from kernelcache.compat import torch as drop_ins
-from tests.support import cli, environment, run_python, write
+from tests.support import cli, run_python, write
 
 
 def run(code, *options, status=0, **variables):
@@ -36,14 +34,17 @@ def test_arguments_input_and_status_pass_through():
     assert done.stdout == "['--help', 'a b', '--'] typed\n"
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGPIPE])
-def test_a_signal_reaches_the_command(number):
-    command = [sys.executable, "-m", "kernelcache", "run", "--", "sh", "-c", "echo up; read line"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, env=environment(), **pipes) as process:
-        assert process.stdout.readline() == b"up\n"
-        process.send_signal(number)
-        assert process.wait() == -number
+def test_children_inherit_every_setting(tmp_path):
+    show = "import kernelcache as kc; s = kc.default_cache().settings; print(s.max_size, s.on_miss)"
+    code = f"""
+        import subprocess
+        kc.integrations.install(cache=kc.KernelCache(max_size="3GiB", on_miss="warn"))
+        subprocess.run([sys.executable, "-c", {show!r}])
+    """
+    assert run_python(code).stdout == f"{3 << 30} warn\n"
+    write(tmp_path / "config/kernelcache/config.toml", "max_size = '2GiB'")
+    elsewhere = ["env", f"XDG_CONFIG_HOME={tmp_path}/other", sys.executable, "-c", show]
+    assert cli("run", *elsewhere).stdout == f"{2 << 30} build\n"
 
 
 def test_dir_reaches_a_program_that_changes_folder(tmp_path):

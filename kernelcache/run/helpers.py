@@ -1,0 +1,74 @@
+"""Forks that download, restore and save, so that the supervisor stays small and never waits."""
+
+import json
+import logging
+import os
+import select
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from kernelcache.errors import KernelCacheError
+
+log = logging.getLogger("kernelcache")
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Helper:
+    """Runs `work` in a fork, which takes no signals and ends when this process does."""
+
+    def __init__(self, what: str, work: Callable[[], object]) -> None:
+        (self._pipe, output), parent = os.pipe(), os.getpid()
+        with all_signals_blocked():
+            self._process = os.fork()
+            if not self._process:
+                try:
+                    end_with(parent)
+                    result = json.dumps(work())
+                    with open(output, "w") as file:
+                        file.write(result)
+                except Exception as error:
+                    expected = isinstance(error, KernelCacheError | OSError)
+                    log.warning("cannot %s: %s", what, error, exc_info=not expected)
+                finally:
+                    os._exit(0)
+        os.close(output)
+
+    def is_done(self) -> bool:
+        return bool(select.select([self._pipe], [], [], 0)[0])
+
+    def result(self) -> Any:
+        """Waits for what `work` returned, as JSON gives it back. None if it failed."""
+        with open(self._pipe, "rb") as file:
+            text = file.read()
+        with suppress(ChildProcessError):  # The supervisor has taken it.
+            os.waitpid(self._process, 0)
+        return json.loads(text or "null")
+
+    def cancel(self) -> None:
+        if not self.is_done():
+            os.kill(self._process, signal.SIGKILL)
+        self.result()
+
+
+@contextmanager
+def all_signals_blocked() -> Iterator[set[int | signal.Signals]]:
+    """Yields the mask that it will restore."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        yield mask
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def end_with(parent: int) -> None:
+    """In a fork: SIGKILL cannot be passed on, so have Linux do it."""
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        if os.getppid() != parent:
+            os._exit(1)
