@@ -156,7 +156,9 @@ def push(
         outdated = tags.members(tiers.root, tag) - {Member.of(record) for _, record in chosen}
         outdated -= tags.used(tiers.root, tag) or set()
     if not check:
-        signer(cache.settings, chosen)
+        _signer(cache.settings)
+        if why := _unsigned_pickles(cache.settings, chosen):  # Pods would only compile, and go on.
+            raise StoreError(f"nothing was pushed: {why}")
     done = sets.push(tiers.client, chosen, tag, check=check, replace_tag=replace)
     if tag and not (check or selection or any(row.action == "failed" for row in done)):
         tags.forget(tiers.root, tag, outdated)
@@ -164,20 +166,22 @@ def push(
     return done
 
 
-def signer(settings: Settings, chosen: Sequence[Chosen]) -> signing.SecretKey | None:
-    """The key to sign with. Raises if, for want of one, the receivers would skip entries."""
-    if key := signing.signing_key(settings):
-        return key
+def _unsigned_pickles(settings: Settings, chosen: Sequence[Chosen]) -> str | None:
+    """Why receivers with these same settings would skip entries, if they would."""
     pickled = [record.name for _, record in chosen if record.metadata.get("pickles")]
-    if pickled and not settings.trust_pickles:
-        raise StoreError(
-            f"nothing was shipped: {len(pickled):,} of the entries, such as {pickled[0]}, hold "
-            "pickles, which receivers skip unless they are signed; set signing_key "
-            "(KERNELCACHE_SIGNING_KEY), or trust_pickles (KERNELCACHE_TRUST_PICKLES) on both sides"
-        )
-    if settings.trusted_keys:
+    if not pickled or settings.signing_key or settings.trust_pickles:
+        return None
+    return (
+        f"{len(pickled):,} of the entries, such as {pickled[0]}, hold pickles, which receivers "
+        "skip unless they are signed; set signing_key (KERNELCACHE_SIGNING_KEY), or "
+        "trust_pickles (KERNELCACHE_TRUST_PICKLES) on both sides"
+    )
+
+
+def _signer(settings: Settings) -> signing.SecretKey | None:
+    if (key := signing.signing_key(settings)) is None and settings.trusted_keys:
         log.warning("signing_key is not set, so machines with trusted_keys will refuse these")
-    return None
+    return key
 
 
 def export_bundle(
@@ -188,7 +192,9 @@ def export_bundle(
     tag: str | None = None,
 ) -> str | None:
     """`path` is replaced whole or not at all. Returns the public key that it was signed with."""
-    key = signer(cache.settings, chosen)
+    key = _signer(cache.settings)
+    if why := _unsigned_pickles(cache.settings, chosen):  # An import that skips them fails.
+        log.warning("%s", why)
     chunks = archive.pack(chosen, key, progress, tag, sources=cache.settings.ship_sources)
     try:
         _check_replaceable(path)

@@ -247,11 +247,12 @@ def test_import_refuses_a_root_that_would_not_be_trusted(bundle, root):
     refused(root, bundle, "world-writable")
 
 
-def test_pickles_are_skipped_unless_trusted(source, root, tmp_path):
+def test_pickles_are_skipped_unless_trusted(source, root, tmp_path, caplog):
     publish(source, tmp_path, "graph", metadata={"pickles": True})
-    with pytest.raises(kc.StoreError, match="skip unless they are signed"):
-        export(source, tmp_path / "b.kcb")
-    bundle = export(open_cache(source.settings.root, trust_pickles=True), tmp_path / "b.kcb")
+    bundle = export(source, tmp_path / "b.kcb")
+    assert "skip unless they are signed" in caplog.text
+    push = ("--dir", source.settings.root, "push")
+    assert "nothing was pushed" in cli(*push, status=1, KERNELCACHE_REMOTE=tmp_path / "r").stderr
     report = cli_json("import", bundle, status=1)
     assert (report["added"], report["skipped"]) == (2, 1)
     assert "KERNELCACHE_TRUST_PICKLES" in report["entries"][0]["note"]
