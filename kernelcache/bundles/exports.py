@@ -79,6 +79,8 @@ def matching(
 def _filtered(entries: list[Chosen], selections: Sequence[Selection]) -> list[Chosen]:
     """A framework's helpers hold compiled code and do not say whose, so they go along only if all
     of that framework's kernels do."""
+    if not all(selections):
+        return entries
     matched = {r.key for _, r in entries if any(each.matches(r) for each in selections)}
     kernels = [record for _, record in entries if record.kind == "kernel"]
     backends = {record.backend for record in kernels if record.key in matched}
@@ -87,7 +89,7 @@ def _filtered(entries: list[Chosen], selections: Sequence[Selection]) -> list[Ch
     chosen, held_back = [], set()
     for entry in entries:
         is_helper, backend = entry.record.kind == "support", entry.record.backend
-        if entry.record.key in matched or (
+        if (entry.record.key in matched and backend in backends) or (
             is_helper and (backend in whole or entry.record.name in common)
         ):
             chosen.append(entry)

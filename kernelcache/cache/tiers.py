@@ -170,6 +170,17 @@ class Tiers:
 
         return signing.objection(self._settings, record.signers)
 
+    def trust(self) -> dict[str, str]:
+        """The trusted keys, as part of a name. Empty where `objection` objects to nothing."""
+        if not (self._settings.trusted_keys or "trusted_keys" in self._settings.empty_keys):
+            return {}
+        from kernelcache.remote import signing
+
+        keys: tuple[str, ...] = ()
+        with suppress(KernelCacheError):
+            keys = signing.trusted_keys(self._settings)
+        return {"trusted keys": " ".join(sorted(keys))}
+
     def pull(self, tag: str | None, *, keep_tag: bool = False) -> "list[Transfer]":
         """Fetch a tag's entries at once. Raises KernelCacheError.
 

@@ -11,16 +11,22 @@ from kernelcache.manager import KernelCache
 
 
 def working_folder(
-    framework: str, identity: Mapping[str, str], cache: KernelCache | None = None
+    framework: str,
+    identity: Mapping[str, str],
+    cache: KernelCache | None = None,
+    *,
+    lasting: bool = True,
 ) -> Path:
     """This user's processes with one `identity` share it, until `clear` or an eviction takes it.
 
     It is in the root. If libraries cannot be written and loaded there, it lasts only until exit.
-    Raises StoreError.
+    Entries' files that are `lasting` there must not outlive their keys, so other trusted keys give
+    another folder. Raises StoreError.
     """
     from kernelcache.store.work import open_folder
 
-    builds, name = (cache or default_cache()).builds, f"{framework}-{digest(identity)[:16]}"
+    builds = (cache or default_cache()).builds
+    name = f"{framework}-{digest({**identity, **(builds.tiers.trust() if lasting else {})})[:16]}"
     if not builds.tiers.distrust(builds.store):
         with suppress(OSError):
             builds.store.prepare()

@@ -61,9 +61,9 @@ def push(
         return done
     remote, key = client.patient, client.key
     ours = {(record.request, record_name(record, key)) for _, record in entries}
-    # A tag runs no code by itself, so a writer need only keep from signing a stranger's list.
-    policy = replace(client.policy, doubt=None) if key else TrustPolicy()
     with _translated(client):
+        # A tag runs no code by itself, so a writer need only keep from signing a stranger's list.
+        policy = replace(client.policy, doubt=None) if key else TrustPolicy()
         if check:
             listed = {name[:64] for _, name in tags.read(client.remote, policy, tag)}
             if lacking := {record.key for _, record in entries} - listed:

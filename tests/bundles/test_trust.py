@@ -8,6 +8,7 @@ import pytest
 import kernelcache as kc
 from kernelcache.bundles import exports
 from kernelcache.bundles.imports import import_bundle
+from kernelcache.integrations import working_folder
 from kernelcache.remote import envelope, signing
 from kernelcache.settings import read_settings
 from kernelcache.store import files
@@ -97,6 +98,14 @@ def test_an_entry_stops_loading_once_its_key_is_not_trusted(bundle, root, tmp_pa
     assert [row.action for row in signs.builds.tiers.pull(None)] == ["failed"]
     import_bundle(signs, export(open_cache(ci, signing_key=new_key), tmp_path / "new.kcb"))
     assert [use(root, None, "a", trusted_keys=keys) for keys in (old, new)] == [["disk"]] * 2
+
+
+def test_a_dropped_keys_files_do_not_come_back_from_a_working_folder(root, tmp_path):
+    def folder(letter):
+        keys = write(tmp_path / "team.pub", f"ed25519-{letter * 43}")
+        return working_folder("toy", {}, kc.KernelCache(root, trusted_keys=keys))
+
+    assert folder("A") == folder("A") != folder("B")
 
 
 def test_a_record_cannot_name_its_own_signers(root):
