@@ -73,7 +73,9 @@ def _difference(action: Action, related: Iterable[Record]) -> str | None:
     ]
     if not changes:
         return None
-    nearest, names = min(changes, key=lambda pair: (len(pair[1]), -pair[0].created))
+    nearest, names = min(
+        changes, key=lambda each: ("key" in each[1], len(each[1]), -each[0].created)
+    )
     stored = _described(nearest)
     if ABOUT not in nearest.metadata:  # It says nothing, so nothing is known to differ.
         names = [name for name in names if name not in action.about]
@@ -95,8 +97,8 @@ def _described(record: Record) -> dict[str, str]:
 
 
 def _traits(kind: str, name: str, parts: Mapping[str, str]) -> list[tuple[str, ...]]:
-    by_source = [(kind, "source", parts["source"])] if "source" in parts else []
-    return [(kind, "name", name.partition("(")[0]), *by_source]  # Arguments may follow a name.
+    by_part = [(kind, part, parts[part]) for part in ("source", "key") if part in parts]
+    return [(kind, "name", name.partition("(")[0]), *by_part]  # Arguments may follow a name.
 
 
 def _differing(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:

@@ -1,6 +1,7 @@
 """Other frameworks' caches, kept in our store. These names are all that an integration needs."""
 
 from kernelcache.adapters.machine import this_machine
+from kernelcache.base.hashes import digest
 from kernelcache.integrations.compilers import Tools, find_tools, identify_compiler
 from kernelcache.integrations.fingerprints import Unkeyable, fingerprint, is_installed
 from kernelcache.integrations.groups import Cache, FileGroup, compiled_outside
@@ -17,6 +18,7 @@ __all__ = [
     "Tools",
     "Unkeyable",
     "compiled_outside",
+    "digest",
     "find_tools",
     "fingerprint",
     "flags_in",

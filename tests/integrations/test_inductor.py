@@ -1,24 +1,20 @@
 """torch.compile on the CPU. A start costs ten seconds, so each one shows several things."""
 
+import importlib.util
 import json
 import os
-import shutil
 import signal
 import sys
-import zipfile
-from dataclasses import replace
+import venv
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 import kernelcache as kc
 from kernelcache.base import host
-from kernelcache.cache.action import Label, Library, Outputs
-from kernelcache.integrations import FileGroup, identify_compiler
-from kernelcache.integrations.frameworks.inductor import session
-from kernelcache.integrations.frameworks.inductor.binaries import _is_whole
 from tests.integrations.programs import Site, program
-from tests.support import CountingCompiler, finish, need_package, need_program, write
+from tests.support import CountingCompiler, finish, need_package, need_program
 
 CODE = """
 import torch
@@ -75,9 +71,9 @@ def builds(compiler):
     return sum(" -o " in run and "-###" not in run for run in compiler.runs)
 
 
-def records(site, name):
+def records(site, start):
     files = kc.KernelCache(site.root).builds.store.scan()
-    return [file for file in files if file.record.name == name]
+    return [file for file in files if file.record.name.startswith(start)]
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +95,11 @@ def warm(tmp_path_factory, script):
 def test_a_graph_is_stored_though_a_signal_ends_the_program(warm):
     assert warm.result == {"sin": True, "hits": 0}
     assert (warm.tally.hits, warm.tally.builds, warm.tally.uncovered) == (0, 1, [])
-    (graph,) = records(warm, "torch.compile")
+    (graph,) = records(warm, "<lambda>([64])")
+    assert {"instructions", "ATEN_CPU_CAPABILITY", "compiler"} <= graph.record.abi.keys()
+    assert graph.record.parts.keys() == {"framework", "key"}  # As release 0.2 asked for it.
+    (traced,) = records(warm, "torch.compile autograd")
+    assert "instructions" not in traced.record.abi
     assert graph.record.metadata["pickles"] and graph.record.seconds > 0
 
 
@@ -109,7 +109,7 @@ def test_a_layer_and_a_remote_add_up_with_no_compiler(warm, script, tmp_path):
     (remote := tmp_path / "remote").mkdir()
     other = Site(tmp_path / "other", **warm.variables, KERNELCACHE_REMOTE=remote)
     assert run(other, script, "sizes", KERNELCACHE_REMOTE_UPLOAD=1)[1].builds == 2
-    assert len({file.record.request for file in records(other, "torch.compile")}) == 1
+    assert len({file.record.request for file in records(other, "<lambda>")}) == 1
     pod = Site(tmp_path / "pod", **other.variables, KERNELCACHE_LAYERS=warm.root)
     pod.variables |= {"KERNELCACHE_TRUST_PICKLES": 1, "KERNELCACHE_ON_MISS": "error"}
     hidden = warm.compiler.path.rename(warm.compiler.path.with_name("hidden"))
@@ -131,7 +131,7 @@ def test_on_miss_fires_for_each_graph_and_for_a_lost_binary(warm, script, tmp_pa
             os.unlink(file.path)
     before = builds(warm.compiler)
     result, tally = run(site, script, "dot", "sin", KERNELCACHE_ON_MISS="error")
-    assert "is not cached" in result["dot"] and "its C++ kernel is not" in result["sin"]
+    assert "is not cached" in result["dot"] and "C++ kernel of a stored graph" in result["sin"]
     assert (tally.builds, tally.saved_seconds, builds(warm.compiler)) == (0, 0, before)
     result, tally = run(site, script, "dot", "bypass", KERNELCACHE_ON_MISS="warn")
     assert result == {"dot": True, "bypass": True, "hits": 0}
@@ -140,30 +140,30 @@ def test_on_miss_fires_for_each_graph_and_for_a_lost_binary(warm, script, tmp_pa
 
 
 @pytest.mark.slow
-def test_a_snapshot_of_the_first_release_restores_and_becomes_entries(warm, script, tmp_path):
-    import torch
+def test_the_working_folder_is_mended_and_never_trusted(warm, script, tmp_path):
+    site = warm.copy_to(tmp_path / "site")
+    left = [path for path in (site.root / "v1/work").glob("inductor-*/*/**/*") if path.is_file()]
+    assert {".py", ".cpp", ".so", ""} <= {path.suffix for path in left}
+    for path in left:
+        os.truncate(path, path.stat().st_size // 2 if path.suffix == ".so" else 0)
+    assert run(site, script, "sin", KERNELCACHE_ON_MISS="error")[0] == {"sin": True, "hits": 1}
+    for file in records(site, "<lambda>") + records(site, "torch.compile binary"):
+        if file.record.kind == "kernel" or ".main." in file.record.metadata["library"]:
+            os.unlink(file.path)
+    result, tally = run(site, script, "sin")
+    assert result == {"sin": True, "hits": 0} and tally.builds == 1 and tally.support_builds
 
-    (folder,) = warm.temporary.glob("torchinductor_*-kernelcache-*")
-    with zipfile.ZipFile(tmp_path / "snapshot.zip", "w") as archive:
-        for path in filter(os.path.isfile, folder.rglob("*")):
-            archive.write(path, path.relative_to(folder))
-    site = Site(tmp_path / "site", **warm.variables)
-    cache = kc.KernelCache(site.root)
-    key = (
-        f"torch {torch.__version__} ({torch.version.git_version}) in {torch.__path__[0]}, "
-        f"{sys.implementation.cache_tag} in {sys.base_prefix}"
-    )
-    toolchain = identify_compiler(str(warm.compiler.path))
-    action = FileGroup("inductor", key, toolchain=toolchain, native=True)._action
-    label, abi = Label("old", "cpu", "inductor"), {**action.abi, "contents": "1"}
-    outputs = Outputs(Library(tmp_path / "snapshot.zip", metadata={"library": "snapshot.zip"}))
-    cache.builds.put(replace(action, label=label, abi=abi), outputs, 1)
-    before = builds(warm.compiler)
-    result, tally = run(site, script, "sin", KERNELCACHE_ON_MISS="error")
-    assert result == {"sin": True, "hits": 1} and builds(warm.compiler) == before
-    assert tally.hits == 1
-    for name in ("torch.compile", "torch.compile binary", "torch.compile compiler"):
-        assert len(records(site, name)) == len(records(warm, name)) > 0
+
+@pytest.mark.slow
+def test_an_environment_at_another_path_hits(warm, script, tmp_path, monkeypatch):
+    venv.create(tmp_path / "moved", symlinks=True)
+    (packages,) = (tmp_path / "moved/lib").glob("python*/site-packages")
+    (packages / "torch").symlink_to(Path(importlib.util.find_spec("torch").origin).parent)
+    (packages / "rest.pth").write_text(f"import site; [site.addsitedir(p) for p in {sys.path!r}]")
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "moved/bin/python"))
+    site, before = warm.copy_to(tmp_path / "site"), builds(warm.compiler)
+    assert run(site, script, "sin", KERNELCACHE_ON_MISS="error")[0] == {"sin": True, "hits": 1}
+    assert builds(warm.compiler) == before
 
 
 @pytest.mark.slow
@@ -193,22 +193,7 @@ def test_a_tuning_result_is_found_at_another_path(tmp_path):
     first, script = Site(tmp_path / "first"), program(tmp_path, TUNING)
     first.run(script, "save")
     assert first.run_moved(tmp_path / "moved", script)["XBLOCK"] == 256
-
-
-def test_only_cpu_code_is_tied_to_the_cpu(monkeypatch, tmp_path):
-    monkeypatch.setattr(session, "release", lambda: "torch")
-    config = SimpleNamespace(cpp=SimpleNamespace(cxx="c++"))
-
-    def graph(key, instructions, **options):
-        monkeypatch.setattr(host, "instruction_set", lambda: instructions)
-        return session.Session(None, config, None).entry("graph", key, **options)
-
-    for key, abi in (("cpu", None), ("gpu", {})):
-        graph(key, "avx2", abi=abi).put({"graph": write(tmp_path / "graph", "")})
-    assert graph("cpu", "avx2").find() and not graph("cpu", "avx2 avx512f").find()
-    assert graph("gpu", "avx2 avx512f").find()
-    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
-    assert not graph("cpu", "avx2").find()
+    assert "gpu" in records(first, "torch.compile tuning")[0].record.abi
 
 
 def test_the_instruction_set_holds_only_what_code_can_use(monkeypatch):
@@ -218,10 +203,3 @@ def test_the_instruction_set_holds_only_what_code_can_use(monkeypatch):
 
     assert of("sse2 avx2 ssbd ibrs md_clear hypervisor") == of("avx2 sse2", "2") == "avx2 sse2"
     assert of("avx512_bf16 amx_tile fma") == "amx_tile avx512_bf16 fma"
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="ELF libraries are absent")
-def test_a_library_that_was_cut_short_is_recognized(tmp_path, cache):
-    library = cache.build(kc.KernelSpec("int f() { return 1; }", backend="ctypes")).library_path
-    os.truncate(shutil.copy(library, tmp_path / "short.so"), library.stat().st_size - 1)
-    assert _is_whole(library) and not _is_whole(tmp_path / "short.so")

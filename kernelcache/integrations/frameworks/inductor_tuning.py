@@ -4,45 +4,47 @@ This has a trigger of its own, since Inductor's worker processes read the result
 """
 
 import functools
+import json
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kernelcache.cache.action import Label
-from kernelcache.default import default_cache
-from kernelcache.integrations.keyed_files import KeyedFiles
+from kernelcache.errors import StoreError
+from kernelcache.integrations import Cache, FileGroup
 from kernelcache.integrations.patches import require
-from kernelcache.manager import KernelCache
 
 TRIGGER = "torch._inductor.runtime.autotune_cache"
 
 
-def attach(module: ModuleType, cache: KernelCache | None) -> None:
+def attach(module: ModuleType, cache: Cache) -> None:
     tuner = require(module, "AutotuneCache")
     read, save = require(tuner, "_read", ""), require(tuner, "save")
     require(tuner, "local_cache")
 
-    def entry(path: Path) -> KeyedFiles:
-        # The name is a hash of torch's code and the kernel's source, which describes the GPU.
-        label = Label("torch.compile tuning", "gpu", "inductor", "support")
-        return KeyedFiles((cache or default_cache()).builds, label, f"tuning {path.name}")
+    def group(path: Path) -> FileGroup:
+        # The name is a hash of torch's code and the kernel's source, which has no GPU model.
+        label: dict[str, Any] = {"name": "torch.compile tuning", "target": "gpu", "kind": "support"}
+        return FileGroup("inductor", f"tuning {path.name}", device=True, cache=cache, **label)
 
     @functools.wraps(read)
     def restore_and_read(self: Any) -> Any:
-        if not self.local_cache:
-            return read(self)
-        stored = entry(path := Path(self.local_cache[1]))
-        if hit := stored.find():
-            stored.restore(hit, path.parent)
-        best = read(self)
-        if best and not hit and path.is_file():
-            stored.put({path.name: path})
-        return best
+        if self.local_cache:
+            path = Path(self.local_cache[1])
+            with suppress(StoreError, OSError):
+                if files := group(path).peek():
+                    files.copy_to(path.parent)
+                try:
+                    json.loads(path.read_bytes())
+                except ValueError:  # torch would fail on it at every start.
+                    path.unlink()
+        return read(self)
 
     @functools.wraps(save)
     def save_and_store(self: Any, *args: Any, **kwargs: Any) -> None:
         save(self, *args, **kwargs)
         if self.local_cache and (path := Path(self.local_cache[1])).is_file():
-            entry(path).put({path.name: path})
+            with suppress(StoreError):  # It has warned.
+                group(path).put({path.name: path})
 
     tuner._read, tuner.save = restore_and_read, save_and_store

@@ -1,7 +1,10 @@
-"""torch.compile: each graph and each C++ binary is an entry, under Inductor's own key.
+"""torch.compile: each graph and each C++ binary is an entry.
 
-Inductor goes on working in a cache folder. A file is put there just before Inductor looks for it,
-and is stored as soon as Inductor has written it.
+keys       what a graph depends on that torch's key leaves out; `operators` and `wrappers` help
+labels     a graph's name and description
+graphs     looking graphs up, and storing them
+binaries   the same for C++
+sources    mending Inductor's folder, in which it goes on working
 """
 
 import functools
@@ -10,59 +13,84 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from kernelcache.manager import KernelCache
+from kernelcache.integrations import Cache
+from kernelcache.integrations.patches import parameters_of, replace_function, require
 
-TRIGGER = "torch._inductor.compile_fx"
+TRIGGER = (
+    "torch",  # Before the program defines an operator,
+    "torch._inductor.decomposition",  # or changes this table.
+    "torch._inductor.codecache",  # Inductor's worker processes import this, but not the next.
+    "torch._inductor.compile_fx",
+)
 
 
-def attach(compile_fx: ModuleType, cache: KernelCache | None) -> None:
+def attach(module: ModuleType, cache: Cache) -> None:
+    from kernelcache.integrations.frameworks.inductor import operators
+
+    if module.__name__ == "torch":
+        _wrap([(require(module, "library").Library, "impl", operators.record_kernel)])
+    elif module.__name__ == "torch._inductor.decomposition":
+        operators.usual_decompositions.update(require(module, "decompositions"))
+    elif module.__name__ == "torch._inductor.codecache":
+        from kernelcache.integrations.frameworks.inductor import sources
+
+        graph = require(module, "CompiledFxGraph")
+        _wrap([(module, "write", sources.write), (graph, "write_to_disk", sources.write_graph)])
+    else:
+        _attach_compiler(module, cache)
+
+
+def _attach_compiler(compile_fx: ModuleType, cache: Cache) -> None:
     from kernelcache.integrations.frameworks.inductor.binaries import QUESTIONS, Binaries
     from kernelcache.integrations.frameworks.inductor.graphs import Graphs
     from kernelcache.integrations.frameworks.inductor.session import Session
-    from kernelcache.integrations.patches import parameters_of, replace_function, require
 
-    def module(name: str) -> ModuleType:
-        return import_module(f"torch.{name}")
-
-    codecache, builders = module("_inductor.codecache"), module("_inductor.cpp_builder")
-    folders, config = module("_inductor.runtime.cache_dir_utils"), module("_inductor.config")
-    for name in ("cache_dir", "default_cache_dir"):
-        require(folders, name, "")
-    require(config, "force_disable_caches")
-    require(require(config, "cpp"), "cxx")
-    fx = require(codecache, "FxGraphCache")
-    autograd = require(module("_functorch._aot_autograd.autograd_cache"), "AOTAutogradCache")
+    codecache, builders, autograd_cache = (
+        import_module(f"torch.{name}")
+        for name in (
+            "_inductor.codecache",
+            "_inductor.cpp_builder",
+            "_functorch._aot_autograd.autograd_cache",
+        )
+    )
+    fx, autograd = codecache.FxGraphCache, autograd_cache.AOTAutogradCache
     builder = require(builders, "CppBuilder")
-    session = Session(folders, config, cache)
-    graphs, binaries = Graphs(session, fx), Binaries(session, builders)
-
-    # Each wrapper takes the original as its first argument.
-    functions: list[tuple[Any, Callable[..., Any]]] = [
-        (require(compile_fx, "compile_fx"), session.compile_fx),
-        (require(compile_fx, "fx_codegen_and_compile"), graphs.compile),
-        (require(codecache, "_precompile_header"), binaries.precompile),
-        *((getattr(builders, n), binaries.ask) for n in QUESTIONS if hasattr(builders, n)),
-    ]
-    methods: list[tuple[Any, str, Callable[..., Any]]] = [
-        (fx, "prepare_key", graphs.prepare_key),
-        (fx, "load_with_key", graphs.load_with_key),
-        (builder, "build", binaries.build),
-        (builder, "get_target_file_path", binaries.target),
-    ]
     for owner in (fx, autograd):
-        require(owner, "_get_tmp_dir_for_key")
         require(owner, "_write_to_local_cache", "key content")
-        if parameters_of(require(owner, "find_guarded_entry")).split()[:2] != ["key", "local"]:
-            require(owner, "find_guarded_entry", "key local")
-        methods.append((owner, "find_guarded_entry", functools.partial(graphs.find, owner)))
-        methods.append((owner, "_write_to_local_cache", functools.partial(graphs.write, owner)))
-    originals = [require(owner, name) for owner, name, _ in methods]
+        if not parameters_of(require(owner, "find_guarded_entry")).startswith("key local remote"):
+            require(owner, "find_guarded_entry", "key local remote_cache")
+    session = Session(cache)
+    graphs, binaries = Graphs(session), Binaries(session, builder)
+    _wrap(
+        [
+            (compile_fx, "compile_fx", graphs.run),
+            (compile_fx, "_compile_fx_inner", graphs.run),
+            (compile_fx, "fx_codegen_and_compile", graphs.compile),
+            (codecache, "compiled_fx_graph_hash", functools.partial(graphs.key, fx)),
+            (autograd_cache, "autograd_cache_key", functools.partial(graphs.key, autograd)),
+            (fx, "prepare_key", graphs.prepare_key),
+            (autograd, "save", graphs.save),
+            *((o, "find_guarded_entry", functools.partial(graphs.find, o)) for o in (fx, autograd)),
+            *((owner, "_write_to_local_cache", graphs.write) for owner in (fx, autograd)),
+            (codecache, "write", binaries.write),
+            (codecache, "_precompile_header", binaries.precompile),
+            (builder, "build", binaries.build),
+            (builder, "get_target_file_path", binaries.target),
+            *((builders, name, binaries.ask) for name in QUESTIONS if hasattr(builders, name)),
+        ]
+    )
 
-    for original, wrapper in functions:
-        replace_function("torch._inductor", original, _around(original, wrapper))
-    for original, (owner, name, wrapper) in zip(originals, methods, strict=True):
+
+def _wrap(seams: list[tuple[Any, str, Callable[..., Any]]]) -> None:
+    """All or none. Each wrapper takes the original as its first argument."""
+    originals = [require(owner, name) for owner, name, _ in seams]
+    for original, (owner, name, wrapper) in zip(originals, seams, strict=True):
         wrapped = _around(original, wrapper)
-        setattr(owner, name, wrapped if owner is builder else staticmethod(wrapped))
+        if isinstance(owner, ModuleType):
+            replace_function("torch", original, wrapped)
+        else:
+            is_method = vars(owner).get(name) is original
+            setattr(owner, name, wrapped if is_method else staticmethod(wrapped))
 
 
 def _around(original: Any, wrapper: Callable[..., Any]) -> Any:

@@ -1,147 +1,218 @@
 """Inductor's two caches of pickled graphs: the FX graph cache, and AOTAutograd's in front of it.
 
-Under one key, each has a file for every set of guards on shapes. Each file is a variant of ours.
-Only FX graphs are counted, since AOTAutograd's entries merely point to them.
+Under one key, each has a pickle for every set of guards on shapes. Each pickle is a variant of
+ours. Only FX graphs are counted, since AOTAutograd's entries merely point to them.
+
+A graph comes from the store, and never from a file that merely lies in Inductor's folder.
 """
 
-import threading
-import time
+import base64
+import json
+import secrets
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
-from pathlib import Path
 from typing import Any
 
-from kernelcache.cache import journal
-from kernelcache.cache.action import Action
-from kernelcache.cache.hit import Hit, Miss
+import torch
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+from torch._inductor.codecache import FxGraphCache
+
+from kernelcache.errors import StoreError
+from kernelcache.integrations import FileGroup, Files, Unkeyable, compiled_outside, fingerprint
+from kernelcache.integrations.frameworks.inductor.keys import Keys, Prints
+from kernelcache.integrations.frameworks.inductor.labels import describe
 from kernelcache.integrations.frameworks.inductor.session import Session
-from kernelcache.integrations.keyed_files import CONTENTS, KeyedFiles
+from kernelcache.integrations.patches import arguments
 
 Original = Callable[..., Any]
 
+_POINTERS = "pointers.json"
+"""In an entry of AOTAutograd's: the key and the parts of each FX graph that has parts."""
 _BYPASS_ADVICE = "remove what torch cannot key; a custom pass needs a uuid()"
 
 
-class _Latest(threading.local):
-    """Inductor looks a graph up, compiles it and saves it in separate calls on one thread."""
+@dataclass
+class Request:
+    owner: Any
+    key: str
+    """The one that torch made, before the parts were mixed in."""
+    parts: dict[str, str] = field(default_factory=dict)
+    name: str = "torch.compile"
+    about: dict[str, str] = field(default_factory=dict)
+    refused: str = ""
+    holds_code: bool = True
+    for_cpu: bool = True
+    built: FileGroup | None = None
+    """Set from the time that this process builds it, until it is stored."""
 
-    key = ""
-    bypass = ""
-    origin = "disk"
-    seconds = 0.0
-    graph: Any = None
+
+@dataclass
+class Compile:
+    """torch makes a key, looks it up, compiles and saves in separate calls on one thread."""
+
+    prints: Prints = field(default_factory=dict)
+    autograd: Request | None = None
+    graph: Request | None = None
+    bypass: str = ""
+    compiled: list[Request] = field(default_factory=list)
 
 
 class Graphs:
-    def __init__(self, session: Session, fx_cache: Any) -> None:
+    def __init__(self, session: Session) -> None:
         self._session = session
-        self._fx_cache = fx_cache
-        self._latest = _Latest()
+        self._keys = Keys()
+        self._write = {
+            each: each._write_to_local_cache for each in (FxGraphCache, AOTAutogradCache)
+        }
+        self._current: ContextVar[Compile | None] = ContextVar("kernelcache_graph", default=None)
+        self._requests: dict[str, Request] = {}
+        self._written: set[str] = set()
 
-    def find(
-        self, owner: Any, original: Original, /, key: str, local: bool, *args: Any, **kwargs: Any
-    ) -> Any:
-        """Restore one variant after another, until Inductor accepts one's guards."""
-        if not local or self._session.disabled:
-            return original(key, local, *args, **kwargs)
-        entry, folder = self._entry(owner, key), Path(owner._get_tmp_dir_for_key(key))
-        seen: set[str] = set()
-        found, self._latest.origin = None, "disk"
-        for hit in entry.variants(seen):
-            entry.restore(hit, folder)
-            if (found := original(key, local, *args, **kwargs))[0] is not None:
-                self._latest.origin = hit.origin
-                break
-        graph, content, *_ = found = found or original(key, local, *args, **kwargs)
-        if graph is not None:
-            # It may have come from the folder alone, as from a snapshot or an earlier run.
-            if (contents := sha256(content).hexdigest()) not in seen and not entry.find(contents):
-                self._store(owner, key, content, graph, _seconds(graph))
-            if owner is not self._fx_cache and _holds_code(content):
-                self._count_hit(key, getattr(graph, "forward_time_taken_ns", 0) / 1e9)
-        return found
+    def run(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        """Around a whole compile, and again around each of its graphs."""
+        self._session.start()
+        outer = self._current.get()
+        token = self._current.set(current := outer or Compile())
+        earlier = len(current.compiled)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._current.reset(token)
+            current.graph, current.bypass = None, ""
+            for request in current.compiled[earlier:]:
+                if group := request.built:  # It counts as a build, though nothing is stored.
+                    request.built = None
+                    group.refuse(request.refused or "torch did not save it")
+                    group.put({})
+            if outer is None:
+                self._keys.settle(current.prints)
 
-    def write(self, owner: Any, original: Original, /, key: str, content: bytes) -> None:
-        original(key, content)
-        graph, self._latest.graph = self._latest.graph, None
-        seconds = self._latest.seconds if owner is self._fx_cache else 0
-        if not self._session.disabled:
-            self._store(owner, key, content, graph, seconds)
+    def key(self, owner: Any, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        """Mix our parts into torch's key. What cannot be keyed gets a key that nothing has."""
+        key, lines = original(*args, **kwargs)
+        gm, inputs, options, *_ = arguments(original, *args, **kwargs).values()
+        current, request = self._current.get() or Compile(), Request(owner, key)
+        try:
+            if owner is FxGraphCache:
+                current.graph, table = request, None
+                weights, backward = options.get("static_input_idxs"), options.get("is_backward")
+            else:
+                current.autograd, table = request, options.decompositions
+                weights, backward = options.static_input_indices, False
+                request.holds_code = torch._functorch.config.bundled_autograd_cache
+                gm = gm.gm if isinstance(gm, torch._dynamo.utils.GmWrapper) else gm
+            request.name, request.about = describe(inputs, weights, backward)
+            request.parts = self._keys.parts(gm, inputs, table, current.prints)
+        except Exception as error:  # noqa: BLE001 - the miss tells it; a compile needs no key.
+            request.refused = str(error) if isinstance(error, Unkeyable) else repr(error)
+        if not key[0].isalpha():  # Where it must have a key, torch takes a random number.
+            request.refused = "torch cannot cache this graph"
+        if request.parts or request.refused:
+            mixed = fingerprint(
+                [key, sorted(request.parts.items()), request.refused and secrets.token_hex()]
+            )
+            key = key[0] + mixed[: len(key) - 1]
+        self._requests[key] = request
+        return key, lines
 
     def prepare_key(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
         keyed, info = result = original(*args, **kwargs)
-        self._latest.key = keyed[0] if keyed else ""
-        self._latest.bypass = "" if keyed else info.get("cache_bypass_reason") or "no reason given"
+        if not keyed and (current := self._current.get()):
+            current.bypass = info.get("cache_bypass_reason") or "no reason given"
         return result
 
-    def load_with_key(self, original: Original, /, key: str, *args: Any, **kwargs: Any) -> Any:
-        graph, _ = result = original(key, *args, **kwargs)
-        if graph is not None:
-            self._latest.key = ""
-            self._count_hit(key, _seconds(graph))
-        return result
+    def find(
+        self, owner: Any, original: Original, /, key: str, local: bool, remote: Any, *guards: Any
+    ) -> Any:
+        """Offer torch one variant after another, until it accepts one's guards."""
+        current, found = self._current.get(), []
+        if not local or self._session.disabled:
+            return original(key, local, remote, *guards)
+        # A program such as vLLM loads what it saved, by the key that it noted then.
+        by_name = current is None and key not in self._requests
+        if by_name and (saved := original(key, True, None, *guards))[0] is not None:
+            return saved
+        request = self._requests.get(key) or Request(owner, key, holds_code=owner is FxGraphCache)
+        if current and current.autograd and not request.about:
+            request = replace(request, name=current.autograd.name)
 
-    def compile(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        def accept(files: Files) -> bool:
+            (pickle,) = (path for name, path in files.items() if name != _POINTERS)
+            as_remote = {key: {"data": base64.b64encode(pickle.read_bytes())}}
+            found.append(original(key, False, as_remote, *guards))
+            return found[-1][0] is not None
+
+        if not (files := self._group(request).peek(accept)):
+            return original(key, key in self._written, remote, *guards)
+        if _POINTERS in files:
+            for mixed, named in json.loads(files[_POINTERS].read_bytes()).items():
+                self._requests.setdefault(mixed, Request(FxGraphCache, *named))
+        self._write[owner](key, found[-1][1])  # The program may save the folder.
+        return found[-1]
+
+    def compile(self, original: Original, /, gm: Any, inputs: Any, *args: Any, **more: Any) -> Any:
         """Inductor calls this for every graph that it compiles, whether or not it has a key."""
-        latest, builds, compiling = self._latest, self._session.builds, self._session.compiling
-        key, bypass = latest.key, latest.bypass
-        latest.key = latest.bypass = ""
-        action = self._counted(key)
-        builds.report_miss(action, self._miss(action, key, bypass), builds.settings.on_miss)
-        if bypass:
-            what = f"a graph that torch cannot cache ({bypass.splitlines()[0]})"
-            journal.note("uncovered", framework="inductor", what=what, advice=_BYPASS_ADVICE)
-        started, outermost = time.monotonic(), threading.get_ident() not in compiling
-        compiling.add(threading.get_ident())
+        current = self._current.get() or Compile()
+        request, current.graph = current.graph, None
+        if not request and current.autograd and current.autograd.holds_code:
+            request, current.autograd = current.autograd, None
+        if not request:
+            label = describe(inputs, more.get("static_input_idxs"), more.get("is_backward"))
+            why = f"torch cannot cache this graph: {current.bypass or 'its cache is off'}"
+            request = Request(FxGraphCache, "", {}, *label, refused=why)
+        group = self._group(request)
+        group.get(lambda files: False)  # torch has turned down all that there is.
+        if current.bypass:
+            what = f"a graph that torch cannot cache ({current.bypass.splitlines()[0]})"
+            compiled_outside("inductor", what, _BYPASS_ADVICE, self._session.cache)
+        request.built = group
+        if request.refused or request.owner is FxGraphCache:  # The other is saved much later.
+            current.compiled.append(request)
+        self._session.compiling.append(group)
         try:
-            with builds.counters.building(action):
-                graph = original(*args, **kwargs)
+            graph = original(gm, inputs, *args, **more)
         finally:
-            if outermost:
-                compiling.discard(threading.get_ident())
-        latest.seconds, latest.graph = time.monotonic() - started, graph if key else None
-        builds.counters.build(action, latest.seconds)
+            self._session.compiling.remove(group)
+        devices = getattr(graph, "device_types", None) or ["cpu"]
+        request.for_cpu = "cpu" in devices or request.owner is AOTAutogradCache
         return graph
 
-    def _miss(self, action: Action, key: str, bypass: str) -> Miss:
-        if bypass:
-            return Miss("untracked", f"torch cannot cache this graph: {bypass}")
-        if not key:
-            return Miss("new", "torch compiles this graph without its FX graph cache")
-        any_variant = replace(action, compatible={**action.compatible, CONTENTS: lambda _: True})
-        found = self._session.builds.lookup(any_variant, download=False)
-        return (
-            Miss("new", "it is stored only for other shapes") if isinstance(found, Hit) else found
-        )
+    def save(self, original: Original, /, key: str, *args: Any, **kwargs: Any) -> Any:
+        """AOTAutograd calls this for what it has traced."""
+        if (request := self._requests.get(key)) and not (request.refused or request.built):
+            request.built = self._group(replace(request, holds_code=False))
+        return original(key, *args, **kwargs)
 
-    def _store(self, owner: Any, key: str, content: bytes, graph: Any, seconds: float) -> None:
-        if owner is self._fx_cache:
-            for_cpu = "cpu" in (getattr(graph, "device_types", None) or ["cpu"])
-        else:
-            for_cpu = _holds_code(content)
-        entry = self._entry(owner, key, abi=None if for_cpu else {})
-        with suppress(OSError):  # Someone has just emptied the folder.
-            for path in Path(owner._get_tmp_dir_for_key(key)).iterdir():
-                if not path.name.startswith(".") and path.read_bytes() == content:
-                    contents = sha256(content).hexdigest()
-                    entry.put({path.name: path}, contents, seconds=seconds, pickles=True)
+    def write(self, original: Original, /, key: str, content: bytes) -> None:
+        """Also called for `torch.compiler.load_cache_artifacts`, whose graphs we do not store."""
+        self._session.start()
+        original(key, content)
+        self._written.add(key)
+        request = self._requests.get(key)
+        if request is None or request.refused or (group := request.built) is None:
+            return
+        request.built, files = None, {"graph.pickle": content}
+        if request.owner is AOTAutogradCache:
+            known = [(k, r) for k, r in list(self._requests.items()) if r.owner is FxGraphCache]
+            pointed = {k: r for k, r in known if k != r.key and k.encode() in content}
+            if any(each.refused for each in pointed.values()):
+                return
+            if pointed:
+                named = {mixed: [each.key, each.parts] for mixed, each in pointed.items()}
+                files[_POINTERS] = json.dumps(named).encode()
+        for_cpu = request.holds_code and request.for_cpu
+        group.target = "gpu" if request.holds_code and not for_cpu else "cpu"
+        with suppress(StoreError):  # It has warned.
+            group.put(files, variant=sha256(content).hexdigest(), machine=None if for_cpu else {})
 
-    def _entry(self, owner: Any, key: str, abi: dict[str, str] | None = None) -> KeyedFiles:
-        return self._session.entry("graph" if owner is self._fx_cache else "autograd", key, abi=abi)
-
-    def _counted(self, key: str) -> Action:
-        return replace(self._entry(self._fx_cache, key).action, counted=True)
-
-    def _count_hit(self, key: str, seconds: float) -> None:
-        self._session.builds.counters.hit(self._counted(key), self._latest.origin, seconds)
-
-
-def _seconds(graph: Any) -> float:
-    return float(getattr(graph, "_time_taken_ns", None) or 0) / 1e9
-
-
-def _holds_code(autograd_entry: bytes) -> bool:
-    """With `bundled_autograd_cache`, the compiled graphs are inside AOTAutograd's entry."""
-    return b"CompiledFxGraph" in autograd_entry
+    def _group(self, request: Request) -> FileGroup:
+        what = "graph" if request.owner is FxGraphCache else "autograd"
+        label = {"name": request.name, "kind": "kernel", "about": request.about}
+        label = label if request.holds_code else {}
+        group = self._session.group(what, request.key, request.parts, pickles=True, **label)
+        if request.refused:
+            group.refuse(request.refused)
+        return group

@@ -1,0 +1,82 @@
+"""A graph in the user's terms: its name, and the facts with which a miss says what differs."""
+
+import os
+import re
+import sys
+from typing import Any
+
+import torch
+
+from kernelcache.integrations import fingerprint
+from kernelcache.integrations.frameworks.inductor.keys import changed_settings
+
+_SHOWN = 3
+_PACKAGE = re.compile(r"/(?:site|dist)-packages/(\w+)")
+_PLAIN = (type(None), bool, int, float, str)
+_NOT_KEYED = ("TORCHINDUCTOR_CACHE_DIR", "TORCHINDUCTOR_COMPILE_THREADS")
+
+
+def describe(inputs: Any, weights: Any, backward: Any) -> tuple[str, dict[str, str]]:
+    """`weights` has the positions of the inputs that are the same at each call."""
+    # `standalone_compile` hides Dynamo's context, but runs while Dynamo is at the frame.
+    frame = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+    traced = torch._guards.TracingContext.get_traced_code()
+    traced = traced or (frame.output.tracing_context.traced_code if frame else [])
+    own = [code for code in traced if f"{os.sep}_dynamo{os.sep}" not in code.co_filename]
+    function = own[0].co_qualname.rpartition("<locals>.")[2] if own else "graph"
+    function = f"backward of {function}" if backward else function
+    by_position = {at: each for at, each in enumerate(inputs) if isinstance(each, torch.Tensor)}
+    fixed = [by_position.pop(at) for at in weights or () if at in by_position]
+    tensors = list(by_position.values())
+    shapes = [str(list(tensor.shape)) for tensor in tensors]
+    about = {
+        "function": function,
+        "input shapes": ", ".join(shapes),
+        "input dtypes": ", ".join(dict.fromkeys(str(tensor.dtype) for tensor in tensors)),
+        "input devices": ", ".join(dict.fromkeys(str(tensor.device) for tensor in tensors)),
+        "inputs that require gradients": str(sum(tensor.requires_grad for tensor in tensors)),
+        "weights": f"{len(fixed)} tensors, {sum(tensor.numel() for tensor in fixed)} values",
+        "torch": str(torch.__version__),
+        "GPU": _gpu(),
+        **_settings(),
+        **_code(traced),
+    }
+    if any(tensor.device.type == "cpu" for tensor in tensors):
+        about["thread count"] = str(torch.get_num_threads())
+    return f"{function}({', '.join(shapes[:_SHOWN] + ['...'] * (len(shapes) > _SHOWN))})", about
+
+
+def _gpu() -> str:
+    """As it is in torch's keys, even those of graphs for the CPU."""
+    system = torch._inductor.codecache.CacheBase.get_system()
+    return str(system.get("device", {}).get("name") or "none")
+
+
+def _settings() -> dict[str, str]:
+    changed = changed_settings(torch._inductor.config)
+    found = {
+        f"setting {name}": repr(value) if type(value) in _PLAIN else type(value).__name__
+        for name, value in changed.items()
+        if name != "compile_threads" and not name.endswith(("_dir", "_path"))
+    }
+    found["float32 matmul precision"] = str(torch.backends.cuda.matmul.fp32_precision)
+    found["deterministic algorithms"] = str(torch.are_deterministic_algorithms_enabled())
+    names = [name for name in os.environ if name.startswith("TORCHINDUCTOR_")]
+    # A variable with a longer value may hold an address with a password.
+    names = [name for name in names if name not in _NOT_KEYED and len(os.environ[name]) < 6]
+    return found | {name: os.environ[name] for name in names}
+
+
+def _code(traced: list[Any]) -> dict[str, str]:
+    """The release of each package that was traced, and a digest of each function of the program."""
+    found = {}
+    for code in dict.fromkeys(traced):
+        if installed := _PACKAGE.search(code.co_filename):
+            module = sys.modules.get(installed[1])
+            found[installed[1]] = str(getattr(module, "__version__", "unknown"))
+        else:
+            constants = [repr(each) for each in code.co_consts if type(each) in _PLAIN]
+            found[f"code of {code.co_qualname}"] = fingerprint(
+                [code.co_code, code.co_names, constants]
+            )
+    return found
