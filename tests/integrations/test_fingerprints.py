@@ -48,6 +48,8 @@ PROGRAMS = {
     "partial": "f = functools.partial(max, USED)",
     "lru_cache": "@functools.lru_cache\ndef g(x): return USED\ng(SPARE)\nf = lambda: g(1)",
     "wrapper": "@contextlib.contextmanager\ndef f(): yield USED",
+    "wrapped object": "class C:\n def __call__(s): yield s.a\n"
+    "c = C(); c.a = [USED]; f = contextlib.contextmanager(c); del f.a",
     "function attribute": "def g(): pass\ng.a = USED\nf = lambda: g.a",
     "containers": "T = {'a': [collections.deque([{USED, 'x', 'y'}])]}\nf = lambda: T['a']",
     "set of functions": "def g(): return h()\ndef h(): return g() + USED\nf = {g, h, 'x', 'y'}",

@@ -211,9 +211,9 @@ class _Walk:
         if _module_of(function)[0].startswith("kernelcache.") and hasattr(function, "__wrapped__"):
             return self.key(function.__wrapped__, whole)  # An integration changes no result.
         if not self._is_followed(function):  # It may be a decorator's wrapper.
-            wrapped = cells, vars(function).get("__wrapped__")
+            wrapped = self.key(vars(function).get("__wrapped__"), whole)
             code_name = function.__globals__["__name__"], function.__code__.co_qualname
-            return code_name, self.key(wrapped, False)
+            return code_name, wrapped, self.key(cells, False)
         code = listing(function.__code__)
         self._attributes |= code.attributes
         own, whole = not release, whole or not release
@@ -224,7 +224,7 @@ class _Walk:
         parts: list[object] = [release, _digest(code.steps), self.key(code.constants, True)]
         parts.append(self._at(f"a default argument of {name}", given, whole))
         parts.append(self._at(name, (unnamed, vars(function) if own else None), whole))
-        if own and {"read_text", "read_bytes"} & code.attributes:
+        if own and {"read_text", "read_bytes", "open"} & code.attributes and not _writes(code):
             raise Unkeyable(f"{name} reads a file, whose content cannot be keyed")
         outer = self._place
         for read in code.reads:
@@ -287,7 +287,7 @@ class _Walk:
     def _check(self, name: str, code: Listing) -> None:
         if name in _UNSEEN_CODE:
             raise self.refusal("reaches code that is known only when it runs")
-        if name in _FILE_READERS and _WRITING.isdisjoint(map(str, code.constants)):
+        if name in _FILE_READERS and not _writes(code):
             raise self.refusal("opens a file, whose content cannot be keyed")
 
     def _at(self, place: str, value: object, whole: bool) -> str:
@@ -325,6 +325,11 @@ def _module_of(value: object) -> tuple[str, str | None]:
     # A part of a compiled module has no file of its own.
     package = state(sys.modules.get(str(name).partition(".")[0]))
     return str(name), scope.get("__file__") or package.get("__file__")
+
+
+def _writes(code: Listing) -> bool:
+    """Whether its file is one that it writes, such as a log."""
+    return not _WRITING.isdisjoint(map(str, code.constants))
 
 
 def _may_name(variable: str, text: str) -> bool:
