@@ -19,7 +19,7 @@ from kernelcache.store.records import EXTRA, LIBRARY
 
 
 class _Outdated(Exception):
-    """A hit turned out to be an older release's entry that may be wrong. The text says why."""
+    """A hit turned out to be an older release's entry that may be wrong."""
 
 
 def compile_once(request: Request) -> None:
@@ -48,11 +48,12 @@ def compile_once(request: Request) -> None:
             if hit.problem and not hit.inputs.untracked:
                 _warn(f"{command.output} was built but not stored: {hit.problem}")
             return
-        paths = (os.path.join(folders.get(root, root), p) for root, p, digest in read if digest)
-        if old_entries.is_old(record) and (why := old_entries.doubt(record, paths)):
-            action.obstacle = lambda other: why if old_entries.is_old(other) else None
-            raise _Outdated(why)
         replay = Replay.decode(store.read_blob(record.files[EXTRA + REPLAY]))
+        if old_entries.is_old(record):
+            paths = (os.path.join(folders.get(r, r), path) for r, path, digest in read if digest)
+            if why := old_entries.doubt(record, paths, replay.names_a_moved_folder(folders, read)):
+                action.obstacle = lambda other: why if old_entries.is_old(other) else None
+                raise _Outdated
         replay.play(command, store.stream_blob(record.files[LIBRARY]), folders, read)
 
     try:

@@ -209,7 +209,10 @@ class Command:
             keyed = [folder, os.path.basename(first)]
         elif not is_harmless(argument, for_nvcc):
             raise NotUnderstood(f"kernelcache does not know all that {shlex.join(words)} does")
+        is_file = role in (Role.FORCED_HEADER, Role.MACRO_FILE) or first == self.source
         self.keyed += keyed
+        if is_file and (slashes := re.search(r"//+(?=[^/]+$)", value)):  # `__FILE__` keeps them.
+            self.keyed.append(slashes[0])
 
     def _plain_path(self, argument: Argument, for_nvcc: bool) -> str:
         """nvcc reads `=` as a separator and a comma as a list; gcc reads `=` as the sysroot."""

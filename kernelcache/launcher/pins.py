@@ -25,6 +25,7 @@ _HIDES_PATHS = re.compile(
     r"|.*code=.*lto_.*|-G|--device-debug|--?(generate-line-|line)info"
 )
 _BITCODE = (b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
+_HIDING_NAMES = (b".gnu.lto_", b".gnu.offload_lto_", b"__omp_offloading_")
 _DEBUG_SECTIONS = (b"debug_info", b"debug_line")
 # Unlike `__FILE__`, these leave no path in preprocessed text.
 _ASKS_FOR_PATHS = re.compile(r"__builtin_(FILE|source_location)\b")
@@ -42,7 +43,7 @@ def held_places(
     """The names, as in `actions.places`. `said` is what a move cannot adjust of the messages."""
     folders = {**command.absolute_folders(), **compilers.header_roots(tools)}
     code = [path.read_bytes() for path in (compiled.output, *compiled.device_code)]
-    if _may_hold_any(command, tools[0], code, compiled.texts, inputs):
+    if _may_hold_any(command, tools, code, compiled.texts, inputs):
         held = {*folders}
     else:
         texts = (text.encode("utf-8", "surrogateescape") for text in (*compiled.texts, said))
@@ -60,20 +61,27 @@ def held_places(
 
 
 def _may_hold_any(
-    command: Command, host: Tool, code: Sequence[bytes], texts: Sequence[str], inputs: Inputs
+    command: Command,
+    tools: Sequence[Tool],
+    code: Sequence[bytes],
+    texts: Sequence[str],
+    inputs: Inputs,
 ) -> bool:
     """The output is asked as well as the options, since a wrapper may have added some."""
     words, (output, *device_code) = words_of(command.options), code
     is_cxx = not command.source.endswith(".c") or "++" in command.compiler or "c++" in str(words)
-    outside_roots = any(root == "/" and digest != ABSENT for root, _, digest in inputs.user)
+    # The key has what a prefix map does to the command's own folders, and to no others.
+    others = (f"/{path}" for root, path, digest in inputs.user if root == "/" and digest != ABSENT)
+    olds = tuple(old for _, old, _ in command.prefix_maps)
+    system = (f"{folder}/" for folder in compilers.header_roots(tools).values())
     return (
         any(map(_HIDES_PATHS.fullmatch, words))
         or output.startswith(_BITCODE)
-        or b".gnu.lto_" in output
+        or any(name in output for name in _HIDING_NAMES)
         or ("-gz" in words and _has_debug_information(output))
         or any(map(_has_debug_information, device_code))
-        or (host.family == "clang" and is_cxx and any(map(_ASKS_FOR_NAMES.search, texts)))
-        or (outside_roots and bool(command.prefix_maps))  # The key has their effect on roots only.
+        or (tools[0].family == "clang" and is_cxx and any(map(_ASKS_FOR_NAMES.search, texts)))
+        or any(path.startswith(olds) for path in (*others, *system))
     )
 
 

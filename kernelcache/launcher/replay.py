@@ -61,6 +61,13 @@ class Replay:
         """The messages, without the paths that `play` adjusts."""
         return self._relocated(self.stdout + self.stderr, read, lambda places: "")
 
+    def names_a_moved_folder(self, folders: Mapping[str, str], read: InputSet) -> bool:
+        """Whether the messages would still hold the old path of one of `folders`."""
+        said = self.without_locations(read)
+        return any(
+            old in said for root, old in self.folders.items() if folders.get(root, old) != old
+        )
+
     def _relocated(
         self, text: str, read: InputSet, new: Callable[[Sequence[tuple[str, str]]], str]
     ) -> str:

@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from kernelcache.adapters.toolchain import assembler
 from kernelcache.adapters.toolchain.arguments import macros, words_of
 from kernelcache.adapters.toolchain.headers import SearchPath, Text, trace_headers
 from kernelcache.adapters.toolchain.input_recorder import InputRecorder, Place
@@ -45,8 +44,6 @@ class Trace:
         if not unchanged:
             recorder.refuse("a response file or a folder changed during the build")
         self._note_headers(compiled)
-        if any(map(assembler.reads_a_file, compiled.texts)):
-            recorder.refuse(f"the source or a header {assembler.READS_A_FILE}")
         if times := {found for text in compiled.texts for found in re.findall(_CLOCK, text)}:
             written = "".join([*map(read_text, recorder.paths()), *words_of(command.options)])
             if any(found not in written for found in times):
@@ -76,7 +73,8 @@ class Trace:
             missing=list(map(self._folder_place, listed.missing)),
         )
         read = list(map(command.path, compiled.read))
-        self._refuse_if_removed(trace_headers(recorder, texts, search, read, macros(options)))
+        probed = trace_headers(recorder, texts, search, read, macros(options), compiled.texts.copy)
+        self._refuse_if_removed(probed)
 
     def _refuse_if_removed(self, probed: Iterable[Place]) -> None:
         """gcc does not report a header that `__has_include` found and that it did not read."""

@@ -17,11 +17,13 @@ def is_old(record: Record) -> bool:
     return not MARK.keys() <= record.abi.keys()
 
 
-def doubt(record: Record, files: Iterable[str]) -> str | None:
+def doubt(record: Record, files: Iterable[str], says_old_path: bool) -> str | None:
     """Why an old entry is not to be used. `files` are its source and the user's headers."""
     flags, compiler = record.parts["flags"], record.toolchain.get("compiler", "")
     if "-cubin" in flags and record.name != "kernel.cu":
         why = "shortened its file names"
+    elif says_old_path:
+        why = "its messages name a folder that has moved"
     elif re.search(_HIDDEN_PATHS, flags) or ("clang" in compiler and record.name[-2:] != ".c"):
         why = "may have missed a path that it holds"
     elif any(re.search(_HIDDEN_INPUTS, Path(path).read_bytes()) for path in files):

@@ -114,6 +114,7 @@ def test_each_option_that_matters_is_keyed(tmp_path):
     ]
     keys = [read(f"nvcc -c a.cu {option}").keyed for option in options]
     keys += [read("nvcc -c a.cu", **{n: "-O1"}).keyed for n in ("NVCC_APPEND_FLAGS", "CPATH")]
+    keys += [read(f"nvcc -c {source}").keyed for source in ("one/a.c", "one//a.c")]
     assert len(set(map(tuple, keys))) == len(keys)
 
 

@@ -12,15 +12,19 @@ from tests.support import environment, need_program, write
 
 HASH = "constexpr unsigned hash(const char* s) { return *s ? *s + 31 * hash(s + 1) : 0; }\n"
 FOLDED = HASH + "constexpr unsigned folded = hash(TEXT); unsigned id() { return folded; }"
+FOLDED_FILE = FOLDED.replace("TEXT", "__builtin_FILE ()")
+FOLDED_LAMBDA = (
+    "template <class T> constexpr auto type(T) { return __PRETTY_FUNCTION__; }\n"
+    f"auto lambda = [] {{}};\n{FOLDED.replace('TEXT', 'type(lambda)')}"
+)
 SOURCES = [
     "",
     "void warns() { int unused; }",
     '#warning "of the preprocessor"',
     "const char* name = __FILE__;",
     '#pragma message("in " __FILE__)',
-    FOLDED.replace("TEXT", "__builtin_FILE ()"),
-    f"template <class T> constexpr auto type(T) {{ return __PRETTY_FUNCTION__; }}\n"
-    f"auto lambda = [] {{}};\n{FOLDED.replace('TEXT', 'type(lambda)')}",
+    FOLDED_FILE,
+    FOLDED_LAMBDA,
     '#if __has_include("optional.h")\nint optional;\n#endif',
     '#define D(a, b) "." #a #b\nasm(".data\\n" D(inc, bin) " \\"../data\\"\\n.text");',
     'static_assert(VALUE % 2, "fails after an edit");',
@@ -120,3 +124,26 @@ def test_every_result_is_the_compilers_own(launch, tmp_path, compiler, seed):
             assert ours == project.results(compiler), story
     builds, hits = launch.counts
     assert builds and hits >= 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("compiler", "source", "prefix_map", "builds"),
+    [
+        ("g++", FOLDED_FILE, "debug", 2),
+        ("g++", FOLDED_FILE, "file", 1),
+        ("clang++", FOLDED_LAMBDA, "file", 2),
+    ],
+    ids=["not mapped", "mapped", "never mapped"],
+)
+def test_a_path_that_is_folded_into_a_number(
+    launch, tmp_path, compiler, source, prefix_map, builds
+):
+    need_program(compiler)
+    project = Project(tmp_path / "project", random.Random(0), source)
+    project.base, project.options = "{}", ["-O2", f"-f{prefix_map}-prefix-map={{}}=."]
+    for _ in range(2):
+        ours = project.results(launch.folder / "kernelcache-cc", compiler)
+        assert ours == project.results(compiler)
+        project.move()
+    assert launch.counts == (builds, 2 - builds)
