@@ -1,5 +1,6 @@
 """The few ways in which the store touches a file."""
 
+import errno
 import fcntl
 import json
 import os
@@ -155,7 +156,8 @@ def append(path: str, data: bytes) -> int:
     """Add to a file that many processes add to. Returns its new size."""
     descriptor = open_for_writing(path)
     try:
-        os.write(descriptor, data)
+        if os.write(descriptor, data) < len(data):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), path)
         return os.lseek(descriptor, 0, os.SEEK_CUR)
     finally:
         os.close(descriptor)

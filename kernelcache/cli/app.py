@@ -1,12 +1,18 @@
 """The table of commands. A command imports what is heavy inside its own function."""
 
-from typing import Annotated
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
 from kernelcache import __version__
+from kernelcache.base.messages import show_log
 from kernelcache.cli import (
     bundles,
+    configuration,
     diagnostics,
     entries,
     remote_commands,
@@ -15,9 +21,9 @@ from kernelcache.cli import (
     upkeep,
     warm_command,
 )
+from kernelcache.settings import variable
 
 app = typer.Typer(
-    add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -31,7 +37,29 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
+def _with_verbose(command: Callable[..., None]) -> Callable[..., None]:
+    """The command, with the option -v."""
+
+    @functools.wraps(command)
+    def wrapped(*, verbose: bool, **arguments: Any) -> None:
+        if verbose:
+            os.environ[variable("verbose")] = "1"
+            show_log()
+        command(**arguments)
+
+    option = typer.Option("--verbose", "-v", help="Log each hit, miss and build.")
+    kind: Any = Annotated[bool, option]
+    added = inspect.Parameter(
+        "verbose", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=kind
+    )
+    vars(wrapped)["__signature__"] = inspect.Signature(
+        [*inspect.signature(command).parameters.values(), added]
+    )
+    return wrapped
+
+
 @app.callback()
+@_with_verbose
 def _options(
     context: typer.Context,
     root: Annotated[
@@ -61,3 +89,7 @@ app.command()(remote_commands.tags)
 app.command()(bundles.keygen)
 app.command(context_settings=run_command.SETTINGS)(run_command.run)
 app.command()(diagnostics.doctor)
+app.command("dir")(configuration.dir_)
+app.command()(configuration.config)
+for _command in app.registered_commands:
+    _command.callback = _command.callback and _with_verbose(_command.callback)

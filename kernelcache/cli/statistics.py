@@ -15,7 +15,7 @@ from kernelcache.store.notes import LocalNotes
 from kernelcache.store.records import Record
 
 _TIERS = ("memory", "disk", "remote")
-_REASONS = ("new", "input", "toolchain", "machine", "damaged", "untracked")
+_REASONS = ("new", "input", "toolchain", "machine", "damaged", "outdated", "untracked")
 
 
 def stats(

@@ -86,6 +86,8 @@ def read_recording(path: Path, *, whole: bool = False) -> list[Job]:
             log.warning("%s is cut short, as by a process killed while writing; skipping it", where)
     if whole and not jobs:
         raise SpecError(f"{path} is empty, so there is nothing to check; record again")
+    if not jobs:
+        log.warning("%s is empty; only kernels that are loaded from a spec are recorded", path)
     return jobs
 
 
@@ -94,11 +96,11 @@ def _parse(raw: str, where: str) -> _Line | None:
     try:
         value = json.loads(raw)
     except (ValueError, RecursionError) as error:
-        # JSON that is cut short fails inside its last string, or within one escape of its end.
-        at_end = isinstance(error, json.JSONDecodeError) and error.msg != "Extra data"
-        at_end = at_end and ("Unterminated" in str(error) or error.pos >= len(raw) - 12)  # type: ignore[union-attr]
-        if at_end and _START.startswith(raw[: len(_START)]):
-            return None
+        if isinstance(error, json.JSONDecodeError) and _START.startswith(raw[: len(_START)]):
+            # JSON that is cut short fails at its end, in its last string or in its last escape.
+            in_escape = error.msg.startswith("Invalid \\u") and error.pos >= len(raw) - 12
+            if error.pos == len(raw) or error.msg.startswith("Unterminated") or in_escape:
+                return None
         raise SpecError(f"{where} is not JSON; remove it, or record again") from None
     if isinstance(value, dict) and (version := value.get("format", FORMAT)) != FORMAT:
         raise SpecError(f"{where} has format {version!r}, not {FORMAT}; upgrade kernelcache")

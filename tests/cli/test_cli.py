@@ -136,3 +136,26 @@ def test_a_keygen_that_cannot_write_leaves_nothing(tmp_path):
     main()"""
     assert "cannot write" in finish(start_python(code, tmp_path / "k"), status=1).stderr
     assert not list(tmp_path.glob("k*"))
+
+
+def test_dir_and_config_say_what_is_set_and_hide_secrets(root, tmp_path):
+    assert cli("dir").stdout == f"{root}\n" and not root.exists()
+    text = 'max_size = "2GiB"\nremote = "https://me:hush@example.org/k?sig=hush"'
+    config = write(tmp_path / "config/kernelcache/config.toml", text)
+    keys = {
+        "KERNELCACHE_SIGNING_KEY": "ed25519.secret-hush",
+        "KERNELCACHE_TRUSTED_KEYS": "ed25519.secret-hush,ed25519secret-hush",
+    }
+    shown = cli_json("--dir", tmp_path, "config", **keys)
+    assert shown["max_size"] == {"value": 2 << 30, "origin": str(config)}
+    assert shown["remote"]["value"] == "https://(hidden)@example.org/k?(hidden)"
+    origins = [shown[name]["origin"] for name in ("root", "signing_key", "tag")]
+    assert origins == ["--dir", "KERNELCACHE_SIGNING_KEY", "default"]
+    table = cli("config", **keys).stdout
+    assert "2 GiB" in table and "hush" not in table + str(shown)
+
+
+def test_the_shell_completes_commands_and_options():
+    for typed, completed in {"pru": "prune", "prune --old": "--older-than"}.items():
+        words = {"COMP_WORDS": f"kernelcache {typed}", "COMP_CWORD": len(typed.split())}
+        assert cli(_KERNELCACHE_COMPLETE="complete_bash", **words).stdout.split() == [completed]

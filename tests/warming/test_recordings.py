@@ -178,3 +178,13 @@ def test_a_file_of_another_kind_is_not_appended_to(tmp_path, caplog, text):
     kc.KernelCache(record=write(tmp_path / "data.jsonl", text)).plan(kc.KernelSpec("int f();"))
     assert (tmp_path / "data.jsonl").read_text() == text
     assert "something other than a recording" in caplog.text
+
+
+def test_only_a_line_that_is_cut_short_is_skipped(tmp_path):
+    spec = kc.KernelSpec("int f(); // \U0001f600 \udce9\n", defines={"N": 1})
+    kc.KernelCache(record=(seen := tmp_path / "seen.jsonl")).plan(spec)
+    line = seen.read_text().strip()
+    seen.write_text("\n".join(line[:end] for end in range(len(line) + 1)))
+    assert [job.spec.source for job in read_jobs(seen)] == [spec.source]
+    with pytest.raises(kc.SpecError, match="line 1 is not JSON"):
+        read_jobs(write(seen, line[:-1] + ",}"))
