@@ -245,12 +245,13 @@ class Command:
         is_cuda = "cu" in languages if languages else suffix == ".cu"
         if suffix not in _SOURCES or (is_cuda and not self.is_nvcc):
             raise NotUnderstood(f"{self.source} is not C, C++, or CUDA for nvcc")
+        target = self.output or f"{stem}.o"  # nvcc says so of a cubin or PTX too.
         self.output = self.output or stem + self.suffix
         if len(kinds := {"-MD", "-MMD"} & {*self.depfile_options}) > 1:
             raise NotUnderstood("it asks for two kinds of depfile")
         if kinds:
             self.depfile = self.depfile or f"{os.path.splitext(self.output)[0]}.d"
-            self.targets = self.targets or [(self.output, not self.is_nvcc)]
+            self.targets = self.targets or [(target, not self.is_nvcc)]
         elif self.depfile or self.targets or self.depfile_options:
             raise NotUnderstood("it has options for a depfile, and asks for none")
         self.keyed += self.depfile_options

@@ -97,9 +97,11 @@ def test_nvcc_sees_each_pass_and_its_variables(launch, tmp_path, nvcc):
 
 def test_a_cubin_is_nvccs_own_and_compressed_device_code_keeps_its_path(launch, tmp_path, nvcc):
     plain = write(tmp_path / "k.cu", "__global__ void k(const char** p) { *p = __FILE__; }")
-    launch(nvcc, "-cubin", plain, "-o", "ours.cubin", cwd=tmp_path)
-    subprocess.run([nvcc, "-cubin", plain, "-o", tmp_path / "theirs.cubin"], check=True)
-    assert (tmp_path / "ours.cubin").read_bytes() == (tmp_path / "theirs.cubin").read_bytes()
+    (theirs := tmp_path / "theirs").mkdir()
+    launch(nvcc, "-cubin", "-MMD", plain, cwd=tmp_path)
+    subprocess.run([nvcc, "-cubin", "-MMD", plain], cwd=theirs, check=True)
+    for name in ("k.cubin", "k.d"):
+        assert (tmp_path / name).read_bytes() == (theirs / name).read_bytes()
 
     old, new = (write(tmp_path / name / "k.cu", plain.read_text()) for name in ("old", "new"))
     launch(nvcc, "-c", old, cwd=tmp_path)
