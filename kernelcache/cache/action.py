@@ -7,7 +7,6 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, Protocol
 
-from kernelcache.base import host
 from kernelcache.base.hashes import Key, RequestId, entry_key, request_id
 from kernelcache.errors import CompileError, SpecError, ToolchainError
 from kernelcache.store.inputs import InputSet
@@ -115,12 +114,6 @@ class Needs:
     """For a name in an entry's ABI: whether a value other than ours would run here too."""
     obstacle: Callable[[Record], str | None] = lambda record: None
     """Why an entry whose ABI fits cannot run here all the same, such as too old a driver."""
-
-    @staticmethod
-    def of_machine() -> "Needs":
-        """This operating system and processor family, and this C library or an older one."""
-        abi = host.platform_abi()
-        return Needs(abi=abi, compatible={"libc": host.no_newer_than(abi["libc"])})
 
     def assume(self, **abi: str) -> None:
         self.abi = {**self.abi, **abi}

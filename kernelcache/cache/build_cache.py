@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from kernelcache.base.forks import cached_property
-from kernelcache.base.messages import Warnings
+from kernelcache.base.messages import Warnings, show_log
 from kernelcache.base.stamps import Stamps
 from kernelcache.cache import building, events, journal
 from kernelcache.cache.action import Action, Inputs, Outputs
@@ -67,6 +67,8 @@ class BuildCache:
         self, settings: Settings, recent_uses: Callable[[], Iterable[tuple[str, int]]] = tuple
     ) -> None:
         self.settings = settings
+        if settings.verbose:
+            show_log()
         self.warnings = Warnings()
         self.tiers = Tiers(settings, self.warnings, self.emit)
         self.store, self.notes = self.tiers.root, self.tiers.notes
