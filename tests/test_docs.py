@@ -1,11 +1,10 @@
 """Each page's Python blocks run in order, in one process, in an empty folder."""
 
 import re
-from dataclasses import fields
 
 import pytest
 
-from kernelcache.settings import Settings, variable
+from kernelcache.settings import NAMES, variable
 from tests.support import REPOSITORY, run_python
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
@@ -45,4 +44,4 @@ def test_the_readme_links_to_every_page():
 def test_the_page_of_settings_lists_each_with_its_variable():
     text = (REPOSITORY / "docs/reference/settings.md").read_text()
     listed = dict(re.findall(r"(?m)^\| `(\w+)` \| `(\w+)` \|", text))
-    assert listed == {field.name: variable(field.name) for field in fields(Settings)}
+    assert listed == {name: variable(name) for name in NAMES}

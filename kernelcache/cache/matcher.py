@@ -78,7 +78,8 @@ class Matcher:
     def _system_change(self, store: Store, blob: Blob, action: Action) -> str | None:
         """Checked once per cache. The stamps behind a match are kept, for the next process."""
         check = (blob, "\0".join(chain.from_iterable(action.roots.items())))
-        if check in self._systems_checked:
+        # Only a build asks for a step, and it must not link an object from before an upgrade.
+        if check in self._systems_checked and action.label.kind != "step":
             return None
         name = f"{blob.name}\0{check[1]}"
         if self._stamps.still_holds(name):
