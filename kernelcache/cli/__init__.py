@@ -30,8 +30,9 @@ def main() -> None:
 
 def _with_dir_first(words: list[str]) -> list[str]:
     """`ls --dir ROOT` means `--dir ROOT ls`. What follows the command `run` is not ours."""
+    first = next((word for word in words if word not in ("-v", "--verbose")), "")
     for index, word in enumerate(words):
-        if word == "--" or words[0] == "run":
+        if word == "--" or first == "run":
             break
         end = index + (2 if word == "--dir" else 1)
         if word.partition("=")[0] == "--dir" and end <= len(words):

@@ -50,7 +50,7 @@ class KeptFolder(ExitStack):
         if kind.advice:
             raise SpecError(f"cannot keep {variable}: {kind.advice}")
         self._program, self._cache = program, cache
-        self._work = working_folder("folders", {}, cache)
+        self._work = working_folder("folders", {}, cache, lasting=False)
         is_named = bool(os.environ.get(variable)) or not kind.movable
         self.path = (is_named and self._named_folder()) or self._own_folder()
         program.generated.append(str(self.path))

@@ -32,6 +32,7 @@ def test_arguments_input_and_status_pass_through():
     code = "import sys; print(sys.argv[1:], input()); sys.exit(7)"
     done = cli("run", sys.executable, "-c", code, "--help", "a b", "--", status=7, stdin="typed\n")
     assert done.stdout == "['--help', 'a b', '--'] typed\n"
+    assert cli("-v", "run", "echo", "--dir", "its own").stdout == "--dir its own\n"
 
 
 def test_children_inherit_every_setting(tmp_path):

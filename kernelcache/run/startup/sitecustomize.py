@@ -27,7 +27,7 @@ def _start() -> None:
         compiles = _load("compile_watch.py")
         compiles.watch(warn)
         notes = [f"{path}.code" for path in compiles.journals()]
-        if _first and any(map(os.path.exists, notes)):
+        if _first and hasattr(sys, "addaudithook") and any(map(os.path.exists, notes)):
             _load("code_watch.py").watch(lambda note: compiles.append(notes, note))
 
 
