@@ -10,7 +10,7 @@ set can tell that it is no longer whole. Beside it may be:
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import quote, unquote
@@ -130,23 +130,14 @@ def unlisted(store: Store, tag: str) -> set[str]:
     return {file.name.split(".")[1] for file in files.children(store.tags, name)}
 
 
-def supersede(store: Store, old: Member, new: Member) -> None:
-    """Put `new` in the place of `old` in every tag. Lines are of one length, so none moves."""
-    for tag in names(store):
-        _overwrite(store, tag, {old: " ".join(new)})
-
-
 def forget(store: Store, tag: str, gone: Iterable[Member]) -> None:
     """Blank their lines. A new file would lose what another process appends meanwhile."""
-    _overwrite(store, tag, {member: " " * len(" ".join(member)) for member in gone})
-
-
-def _overwrite(store: Store, tag: str, texts: Mapping[Member, str]) -> None:
+    texts = {" ".join(member).encode() for member in gone}
     with suppress(OSError), open(_path(store, tag), "r+b", 0) as file:
         for line in _LINE.finditer(file.readall()):
-            if text := texts.get(Member(*map(bytes.decode, line.groups()))):  # type: ignore[arg-type]
+            if (text := b" ".join(line.groups())) in texts:
                 file.seek(line.start())
-                file.write(text.encode())
+                file.write(b" " * len(text))
 
 
 def remove(store: Store, tag: str) -> None:

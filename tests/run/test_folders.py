@@ -58,7 +58,7 @@ def start(script, **variables):
     return process
 
 
-def test_a_snapshot_belongs_to_its_program(tmp_path):
+def test_a_snapshot_belongs_to_its_program(tmp_path, cache):
     def run(project, *options, script="serve.py", **variables):
         words = [sys.executable, tmp_path / project / "bin" / script, "k"]
         done = cli(*KEEP, "--report", "r.json", *options, *words, **variables)
@@ -80,6 +80,7 @@ def test_a_snapshot_belongs_to_its_program(tmp_path):
     write(tmp_path / "site-packages/myjit-2.0.dist-info/RECORD", "myjit.py,sha256=a,1")
     assert "myjit" in run("a", PYTHONPATH=tmp_path / "site-packages")[1]
     assert run("a") == ("1", "")
+    assert {"cpu", "gpu", "driver"} <= next(cache.builds.store.scan()).record.abi.keys()
 
 
 def test_code_that_is_edited_meanwhile_stores_nothing(tmp_path, cache):
