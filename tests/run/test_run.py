@@ -140,7 +140,8 @@ def test_a_later_release_is_judged_by_its_signatures(tmp_path):
     code = """if True:
         from torch.utils.cpp_extension import load
         print(load("m", 1, ["m.cpp"]), load("m", None, ["m.f90"]))"""
-    done = run(code, PYTHONPATH=python_path(tmp_path / "site"), KERNELCACHE_ON_MISS="warn")
+    variables = {"PYTHONPATH": python_path(tmp_path / "site"), "KERNELCACHE_ON_MISS": "warn"}
+    done = run(code, "--skip", "inductor", **variables)
     assert done.stdout == "theirs theirs\n"
     new_argument, reached_ours = done.stderr.splitlines()
     assert "does not know the argument novelty" in new_argument
