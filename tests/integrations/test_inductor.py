@@ -101,6 +101,8 @@ def test_a_graph_is_stored_though_a_signal_ends_the_program(warm):
     (traced,) = records(warm, "torch.compile autograd")
     assert "instructions" not in traced.record.abi
     assert graph.record.metadata["pickles"] and graph.record.seconds > 0
+    stored = b"".join(path.read_bytes() for path in warm.root.glob("v1/blobs/*/*.pickle"))
+    assert b", code: " in stored and b"x.sin() * 2" not in stored
 
 
 @pytest.mark.slow

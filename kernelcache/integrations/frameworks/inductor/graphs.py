@@ -24,6 +24,7 @@ from kernelcache.errors import StoreError
 from kernelcache.integrations import FileGroup, Files, Unkeyable, compiled_outside, fingerprint
 from kernelcache.integrations.frameworks.inductor.keys import Keys, Prints
 from kernelcache.integrations.frameworks.inductor.labels import describe
+from kernelcache.integrations.frameworks.inductor.quoted_lines import blanked
 from kernelcache.integrations.frameworks.inductor.session import Session
 from kernelcache.integrations.patches import arguments
 
@@ -194,7 +195,7 @@ class Graphs:
         request = self._requests.get(key)
         if request is None or request.refused or (group := request.built) is None:
             return
-        request.built, files = None, {"graph.pickle": content}
+        request.built, files = None, {"graph.pickle": blanked(content)}
         if request.owner is AOTAutogradCache:
             known = [(k, r) for k, r in list(self._requests.items()) if r.owner is FxGraphCache]
             pointed = {k: r for k, r in known if k != r.key and k.encode() in content}
