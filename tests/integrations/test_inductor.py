@@ -161,7 +161,7 @@ def test_an_environment_at_another_path_hits(warm, script, tmp_path, monkeypatch
     venv.create(tmp_path / "moved", symlinks=True)
     (packages,) = (tmp_path / "moved/lib").glob("python*/site-packages")
     (packages / "torch").symlink_to(Path(importlib.util.find_spec("torch").origin).parent)
-    (packages / "rest.pth").write_text(f"import site; [site.addsitedir(p) for p in {sys.path!r}]")
+    (packages / "rest.pth").write_text(f"import site; list(map(site.addsitedir, {sys.path!r}))")
     monkeypatch.setattr(sys, "executable", str(tmp_path / "moved/bin/python"))
     site, before = warm.copy_to(tmp_path / "site"), builds(warm.compiler)
     assert run(site, script, "sin", KERNELCACHE_ON_MISS="error")[0] == {"sin": True, "hits": 1}

@@ -51,8 +51,30 @@ class Binaries:
         return result
 
     def build(self, original: Original, /, builder: Any) -> None:
-        session, path = self._session, self._target_of(builder)
+        self._restore_or_compile(builder, path := self._target_of(builder))
         self._checked.add(path)
+
+    def target(self, original: Original, /, builder: Any) -> Any:
+        """Inductor would load any file that lies there, even what a killed linker left."""
+        path = original(builder)
+        if path not in self._checked and self._keyed(path) and os.path.isfile(path):
+            builder.build()
+        return path
+
+    def precompile(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        """Skipped for a cached graph, whose binary is stored. A header takes ten seconds."""
+        wanted = self._session.compiling or self._session.disabled
+        return original(*args, **kwargs) if wanted else None
+
+    def ask(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        question, session = f"{original.__name__} {args!r} {kwargs!r}", self._session
+        if session.toolchain is None and question in session.answers.by_question:
+            return session.answers.by_question[question]
+        answer = self._answers[question] = original(*args, **kwargs)
+        return answer
+
+    def _restore_or_compile(self, builder: Any, path: str) -> None:
+        session = self._session
         if (keyed := self._keyed(path)) is None:
             group = session.group("header or package", path, kind="support")
             group.refuse("Inductor has no key for it")
@@ -73,25 +95,6 @@ class Binaries:
         with group.claim(_copier(path)) as files:
             if files is None:
                 self._compile(builder, group, {keyed[0]: Path(path)})
-
-    def target(self, original: Original, /, builder: Any) -> Any:
-        """Inductor would load any file that lies there, even what a killed linker left."""
-        path = original(builder)
-        if path not in self._checked and self._keyed(path) and os.path.isfile(path):
-            builder.build()
-        return path
-
-    def precompile(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
-        """Skipped for a cached graph, whose binary is stored. A header takes ten seconds."""
-        wanted = self._session.compiling or self._session.disabled
-        return original(*args, **kwargs) if wanted else None
-
-    def ask(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
-        question, session = f"{original.__name__} {args!r} {kwargs!r}", self._session
-        if session.toolchain is None and question in session.answers.by_question:
-            return session.answers.by_question[question]
-        answer = self._answers[question] = original(*args, **kwargs)
-        return answer
 
     def _compile(self, builder: Any, group: FileGroup, files: dict[str, Path]) -> None:
         if self._session.toolchain is None and self._session.answers.by_question:
