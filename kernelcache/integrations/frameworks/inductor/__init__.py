@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from kernelcache.integrations import Cache
-from kernelcache.integrations.patches import parameters_of, replace_function, require
+from kernelcache.integrations.patches import replace_function, require, require_named
 
 TRIGGER = (
     "torch",  # Before the program defines an operator,
@@ -55,10 +55,10 @@ def _attach_compiler(compile_fx: ModuleType, cache: Cache) -> None:
     )
     fx, autograd = codecache.FxGraphCache, autograd_cache.AOTAutogradCache
     builder = require(builders, "CppBuilder")
-    for owner in (fx, autograd):
+    lookups = {fx: "_lookup_graph", autograd: "find_guarded_entry"}
+    for owner, name in lookups.items():
         require(owner, "_write_to_local_cache", "key content")
-        if not parameters_of(require(owner, "find_guarded_entry")).startswith("key local remote"):
-            require(owner, "find_guarded_entry", "key local remote_cache")
+        require_named(owner, name, "key local remote_cache")
     session = Session(cache)
     graphs, binaries = Graphs(session), Binaries(session, builder)
     _wrap(
@@ -70,8 +70,8 @@ def _attach_compiler(compile_fx: ModuleType, cache: Cache) -> None:
             (autograd_cache, "autograd_cache_key", functools.partial(graphs.key, autograd)),
             (fx, "prepare_key", graphs.prepare_key),
             (autograd, "save", graphs.save),
-            *((o, "find_guarded_entry", functools.partial(graphs.find, o)) for o in (fx, autograd)),
-            *((owner, "_write_to_local_cache", graphs.write) for owner in (fx, autograd)),
+            *((o, name, functools.partial(graphs.find, o)) for o, name in lookups.items()),
+            *((owner, "_write_to_local_cache", graphs.write) for owner in lookups),
             (codecache, "write", binaries.write),
             (codecache, "_precompile_header", binaries.precompile),
             (builder, "build", binaries.build),

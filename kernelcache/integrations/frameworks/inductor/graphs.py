@@ -125,34 +125,36 @@ class Graphs:
             current.bypass = info.get("cache_bypass_reason") or "no reason given"
         return result
 
-    def find(
-        self, owner: Any, original: Original, /, key: str, local: bool, remote: Any, *guards: Any
-    ) -> Any:
-        """Offer torch one variant after another, until it accepts one's guards."""
-        current, found = self._current.get(), []
-        if not local or self._session.disabled:
-            return original(key, local, remote, *guards)
+    def find(self, owner: Any, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        """Offer torch one variant after another, until it accepts one's guards and loads it."""
+        given = arguments(original, *args, **kwargs)
+        key, current = given["key"], self._current.get()
+        tried: list[Any] = []
+        if not given["local"] or self._session.disabled:
+            return original(**given)
+
+        def look(local: bool, remote: Any) -> Any:
+            return original(**given | {"local": local, "remote_cache": remote})
+
+        def accept(files: Files) -> bool:
+            (content,) = (path.read_bytes() for name, path in files.items() if name != _POINTERS)
+            tried[:] = content, look(False, {key: {"data": base64.b64encode(content)}})
+            return tried[1][0] is not None
+
         # A program such as vLLM loads what it saved, by the key that it noted then.
         by_name = current is None and key not in self._requests
-        if by_name and (saved := original(key, True, None, *guards))[0] is not None:
+        if by_name and (saved := look(True, None))[0] is not None:
             return saved
         request = self._requests.get(key) or Request(owner, key, holds_code=owner is FxGraphCache)
         if current and current.autograd and not request.about:
             request = replace(request, name=current.autograd.name)
-
-        def accept(files: Files) -> bool:
-            (pickle,) = (path for name, path in files.items() if name != _POINTERS)
-            as_remote = {key: {"data": base64.b64encode(pickle.read_bytes())}}
-            found.append(original(key, False, as_remote, *guards))
-            return found[-1][0] is not None
-
         if not (files := self._group(request).peek(accept)):
-            return original(key, key in self._written, remote, *guards)
+            return look(key in self._written, given["remote_cache"])
         if _POINTERS in files:
             for mixed, named in json.loads(files[_POINTERS].read_bytes()).items():
                 self._requests.setdefault(mixed, Request(FxGraphCache, *named))
-        self._write[owner](key, found[-1][1])  # The program may save the folder.
-        return found[-1]
+        self._write[owner](key, tried[0])  # The program may save the folder.
+        return tried[1]
 
     def compile(self, original: Original, /, gm: Any, inputs: Any, *args: Any, **more: Any) -> Any:
         """Inductor calls this for every graph that it compiles, whether or not it has a key."""
