@@ -13,7 +13,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from hashlib import sha256
 from typing import Any
 
 import torch
@@ -45,9 +44,10 @@ class Request:
     about: dict[str, str] = field(default_factory=dict)
     refused: str = ""
     holds_code: bool = True
-    for_cpu: bool = True
     built: FileGroup | None = None
     """Set from the time that this process builds it, until it is stored."""
+    result: Any = None
+    """The object that is to be pickled."""
 
 
 @dataclass
@@ -85,7 +85,7 @@ class Graphs:
             current.graph, current.bypass = None, ""
             for request in current.compiled[earlier:]:
                 if group := request.built:  # It counts as a build, though nothing is stored.
-                    request.built = None
+                    request.built = request.result = None
                     group.refuse(request.refused or "torch did not save it")
                     group.put({})
             if outer is None:
@@ -176,18 +176,17 @@ class Graphs:
             current.compiled.append(request)
         self._session.compiling.append(group)
         try:
-            graph = original(gm, inputs, *args, **more)
+            request.result = original(gm, inputs, *args, **more)
         finally:
             self._session.compiling.remove(group)
-        devices = getattr(graph, "device_types", None) or ["cpu"]
-        request.for_cpu = "cpu" in devices or request.owner is AOTAutogradCache
-        return graph
+        return request.result
 
-    def save(self, original: Original, /, key: str, *args: Any, **kwargs: Any) -> Any:
+    def save(self, original: Original, /, key: str, entry: Any, *args: Any, **more: Any) -> Any:
         """AOTAutograd calls this for what it has traced."""
-        if (request := self._requests.get(key)) and not (request.refused or request.built):
-            request.built = self._group(replace(request, holds_code=False))
-        return original(key, *args, **kwargs)
+        if (request := self._requests.get(key)) and not request.refused:
+            request.built = request.built or self._group(replace(request, holds_code=False))
+            request.result = entry
+        return original(key, entry, *args, **more)
 
     def write(self, original: Original, /, key: str, content: bytes) -> None:
         """Also called for `torch.compiler.load_cache_artifacts`, whose graphs we do not store."""
@@ -197,7 +196,8 @@ class Graphs:
         request = self._requests.get(key)
         if request is None or request.refused or (group := request.built) is None:
             return
-        request.built, files = None, {"graph.pickle": blanked(content)}
+        result, request.built, request.result = request.result, None, None
+        files = {"graph.pickle": blanked(content)}
         if request.owner is AOTAutogradCache:
             known = [(k, r) for k, r in list(self._requests.items()) if r.owner is FxGraphCache]
             pointed = {k: r for k, r in known if k != r.key and k.encode() in content}
@@ -206,10 +206,11 @@ class Graphs:
             if pointed:
                 named = {mixed: [each.key, each.parts] for mixed, each in pointed.items()}
                 files[_POINTERS] = json.dumps(named).encode()
-        for_cpu = request.holds_code and request.for_cpu
+        for_cpu = request.holds_code and "cpu" in (getattr(result, "device_types", ()) or ["cpu"])
+        variant = fingerprint([result.guards_expr, getattr(result, "extern_libs_key", None)])
         group.target = "gpu" if request.holds_code and not for_cpu else "cpu"
         with suppress(StoreError):  # It has warned.
-            group.put(files, variant=sha256(content).hexdigest(), machine=None if for_cpu else {})
+            group.put(files, variant=variant, machine=None if for_cpu else {})
 
     def _group(self, request: Request) -> FileGroup:
         what = "graph" if request.owner is FxGraphCache else "autograd"
