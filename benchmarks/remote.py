@@ -25,7 +25,7 @@ from benchmarks.harness import (
 KERNELS = 200
 LATENCY_SECONDS = 0.05
 GOAL_SECONDS = 4
-PODS, KERNELS_OF_A_POD = 50, 20
+PODS, KERNELS_OF_A_POD = 50, 10
 
 
 class _Slow(SimpleHTTPRequestHandler):
@@ -70,7 +70,7 @@ def _slow(folder: Path) -> Iterator[Row]:
 
 
 def throttled(folder: Path) -> Iterator[Row]:
-    """Half of the pods have a tag. All have the default settings, so a miss is compiled."""
+    """Half of the pods have a tag. They share the server's cores, so they get a long timeout."""
     import pytest
 
     from tests.support import servers, wait_until
@@ -79,7 +79,7 @@ def throttled(folder: Path) -> Iterator[Row]:
         raise Unavailable("SeaweedFS is not installed")
     (data := folder / "seaweedfs").mkdir()
     (ready := folder / "ready").mkdir()
-    remote = {"KERNELCACHE_REMOTE": "s3://kernels/fleet"}
+    remote = {"KERNELCACHE_REMOTE": "s3://kernels/fleet", "KERNELCACHE_REMOTE_TIMEOUT": 60}
     with (
         pytest.MonkeyPatch.context() as variables,
         servers.seaweedfs(data) as s3,

@@ -27,7 +27,7 @@ class Backoff:
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
-        self.has_answered = False
+        self.last_answer: float | None = None
         self._quiet_until = 0.0
         self._asked = -math.inf
         self._turns = KeyedLocks()
@@ -36,6 +36,9 @@ class Backoff:
     def quiet_seconds(self) -> float:
         """What is left of the server's `Retry-After`."""
         return max(0.0, self._quiet_until - time.monotonic())
+
+    def note_answer(self) -> None:
+        self.last_answer = time.monotonic()
 
     def heed(self, ask: Callable[[], float]) -> None:
         """Learn the server's `Retry-After`. Threads that are refused together ask once."""
@@ -61,9 +64,13 @@ class Tries:
         if passing:
             pause = jittered(min(_FIRST_PAUSE * 2 ** min(self._failures, 10), _LONGEST_PAUSE))
             self._failures += 1
-        if passing == "dropped" and not server.has_answered and self._failures >= _TRIES_IF_DROPPED:
+        answered = server.last_answer
+        if passing == "dropped" and answered is None and self._failures >= _TRIES_IF_DROPPED:
             return False
-        alive = passing == "throttled" or quiet or (passing == "failing" and server.has_answered)
+        # One request may stall while others get through. If all do, one timeout is enough.
+        if passing == "stalled" and (answered or -math.inf) < time.monotonic() - server.timeout / 2:
+            return False
+        alive = passing == "throttled" or quiet or (passing != "dropped" and answered)
         limit = server.timeout * (_TIMEOUTS_IF_ALIVE if alive else 1)
         if (left := self._started + limit - time.monotonic()) < max(pause, quiet):
             return False

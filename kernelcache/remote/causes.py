@@ -54,8 +54,8 @@ class Unreachable(Exception):
     """A request failed. The text is safe to log.
 
     A refusal that names its cause has the `status` 401, since a 403 may mean a missing object.
-    `passing` is `dropped`, `failing` or `throttled` if another try may succeed. `wait` is the
-    seconds of quiet that the server has asked for.
+    `passing` is `dropped`, `stalled`, `failing` or `throttled` if another try may succeed. `wait`
+    is the seconds of quiet that the server has asked for.
     """
 
     def __init__(
@@ -85,7 +85,7 @@ def of(error: BaseException, timeout: float) -> Unreachable:
     if "169.254.169.254" in text or "metadata.google.internal" in text:
         return Unreachable(NONE_FOUND)
     if re.search(r"timed ?out", text):
-        return Unreachable(too_slow(timeout))
+        return Unreachable(too_slow(timeout), None, "stalled")
     for sign, cause in (_DROPPED | _LASTING).items():
         if sign in text:
             return Unreachable(cause, None, "dropped" if sign in _DROPPED else "")

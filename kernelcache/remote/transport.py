@@ -181,14 +181,14 @@ class Transport:
             try:
                 result = self._try(call, size, writing)
             except FileNotFoundError:
-                self._backoff.has_answered = True
+                self._backoff.note_answer()
                 raise
             except Unreachable as error:
                 if not error.passing:
                     raise
                 failure, passing = error, error.passing
             else:
-                self._backoff.has_answered = True
+                self._backoff.note_answer()
                 return result
         failure.wait = self._backoff.quiet_seconds
         raise failure

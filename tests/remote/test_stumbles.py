@@ -1,5 +1,6 @@
 """A remote that throttles or fails comes back, and a dead one is waited for once."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from email.utils import formatdate
@@ -9,8 +10,9 @@ import pytest
 
 import kernelcache as kc
 from kernelcache.remote import backoff, rests
-from kernelcache.remote.transport import Transport, Unreachable
-from tests.support import cli, cli_json, servers
+from kernelcache.remote.causes import Unreachable
+from kernelcache.remote.relay import Relay
+from tests.support import cli, cli_json, servers, write
 from tests.support.servers import reply
 from tests.support.shipping import echo, open_cache
 
@@ -47,7 +49,7 @@ def test_pauses_grow_with_jitter_and_end(tmp_path, clock):
     with servers.web_server(tmp_path, lambda handler: reply(handler, 500)) as server:
         for _ in range(2):
             with pytest.raises(Unreachable, match="500"):
-                Transport(server.url, 30).read("x", 1)
+                Relay(server.url, 30).read("x", 1)
     assert clock.pauses[:5] == sorted(clock.pauses[:5]) and max(clock.pauses) <= 1.5
     assert len(set(clock.pauses)) == len(clock.pauses) and sum(clock.pauses) <= 60
 
@@ -66,6 +68,21 @@ def test_retry_after_is_heeded(folder, tmp_path, monkeypatch, clock, url, status
         cache = open_cache(None, remote=url.format(server.url), remote_timeout=30)
         assert cache.load(echo()).cache_info.origin == "remote"
     assert len(clock.pauses) == 1 and len(server.requests) == 2 + 4
+
+
+def test_a_stalled_request_is_repeated_while_others_get_through(tmp_path):
+    write(tmp_path / "x", "x")
+    ended = threading.Event()
+
+    def before(handler):
+        return handler.path == "/x" and server.requests.count("GET /x") == 1 and ended.wait()
+
+    with servers.web_server(tmp_path, before=before) as server, ThreadPoolExecutor() as pool:
+        transport = Relay(server.url, 2)
+        (read := pool.submit(transport.read, "x", 1)).add_done_callback(lambda _: ended.set())
+        while not ended.wait(0.05):
+            transport.read("other", 1)
+    assert read.result() == b"x" and server.requests.count("GET /x") == 2
 
 
 def test_a_long_retry_after_is_a_rest_for_the_whole_machine(folder, clock):
