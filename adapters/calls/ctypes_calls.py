@@ -23,10 +23,14 @@ class _Function(Portable, ctypes._CFuncPtr):  # type: ignore[name-defined,misc] 
     _restype_ = ctypes.c_int
 
 
-class _Traceable(_Function):
+class _Typed(_Function):
+    _flags_ = 0  # Outside Windows, all that CDECL does is to let extra arguments pass.
+
+
+class _Traceable(_Typed):
     """A function with pointer parameters. Converting a tensor takes far longer than this detour."""
 
-    _flags_ = _Function._flags_
+    _flags_ = _Typed._flags_
 
     def __call__(self, *args: Any) -> Any:
         if dynamo_is_tracing():
@@ -64,7 +68,7 @@ def _function(name: str, address: int, table: list[int]) -> Any:
     kind = result.kind
     restype = None if kind == VOID else ctypes.c_void_p if kind == POINTER else _number(result)
     has_pointers = any(code.kind == POINTER for code in params)
-    function = (_Traceable if has_pointers else _Function)(address)
+    function = (_Traceable if has_pointers else _Typed)(address)
     function.__name__, function.restype = name, restype
     converters = [_converter(name, code) for code in params]
     function.argtypes = converters if result and None not in converters else None

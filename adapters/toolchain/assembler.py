@@ -20,7 +20,7 @@ def may_read_a_file(text: str, *, users: bool) -> bool:
 
     The system's headers are full of `asm`, so there only a directive's name counts.
     """
-    if "incbin" in text or "INCBIN" in text or ".include" in text:
+    if "incbin" in text or "INCBIN" in text or re.search(r'\.include[ \t\\"]', text):
         return True
     return users and "asm" in text and re.search(_KEYWORD, text) is not None
 

@@ -314,3 +314,13 @@ def test_a_name_that_cannot_be_bound_gets_advice(cache, source, advised):
     with pytest.raises(kc.CompileError) as caught:
         cache.build(kc.KernelSpec(source, functions=["f"]))
     assert ("each name in functions" in str(caught.value)) == advised
+
+
+def test_ctypes_refuses_extra_arguments(cache):
+    source = "int none() { return 1; }\nint first(const int* x) { return *x; }"
+    module = cache.load(kc.KernelSpec(source, functions=["none", "first"], backend="ctypes"))
+    x = np.ones(1, "i4")
+    assert module.none() == module.first(x) == 1
+    for call in (lambda: module.none(1), lambda: module.first(x, 1)):
+        with pytest.raises(TypeError, match="given"):
+            call()

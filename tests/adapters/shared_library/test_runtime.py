@@ -51,15 +51,15 @@ def test_a_kept_runtime_gives_the_same_library_and_inputs(tmp_path):
     assert (one.key, one.library_path.name) == (other.key, other.library_path.name)
 
 
-def test_an_edit_to_the_runtime_reaches_old_and_new_kernels(tmp_path, monkeypatch):
+def test_an_edit_to_the_runtime_reaches_new_kernels_and_rebuilds_none(tmp_path, monkeypatch):
     monkeypatch.setattr(
         backend, "INCLUDE", str(shutil.copytree(backend.INCLUDE, tmp_path / "ours"))
     )
     kc.KernelCache().build(returning(1))
     header = tmp_path / "ours/kernelcache/arguments.h"
     header.write_text(header.read_text().replace('"takes %d', '"wants %d'))
-    for value in (1, 2):
-        with pytest.raises(TypeError, match="wants 0 arguments"):
+    for value, verb in ((1, "takes"), (2, "wants")):
+        with pytest.raises(TypeError, match=f"{verb} 0 arguments"):
             kc.KernelCache().load(returning(value)).f(1)
 
 
