@@ -48,6 +48,7 @@ class RemoteClient:
         self.attempt = self.rests.attempt
         self._failed = failed
         self._has_answered = False
+        self._may_list = True
         self._uploaded: dict[Key, Record] = {}
 
     def view(self, store: Store, *, download: bool) -> ReadThrough:
@@ -84,8 +85,13 @@ class RemoteClient:
     def doubt(self) -> str | None:
         """Why the remote's address may be misspelt, if it seems to hold nothing at all."""
         with suppress(Unreachable), self.attempt("reading"):
-            if self.remote.transport.listing("v1") == {}:
-                return "is empty or does not exist"
+            try:
+                if self._may_list and self.remote.transport.listing("v1") == {}:
+                    return "is empty or does not exist"
+            except Unreachable as error:
+                if error.status is None:
+                    raise
+                self._may_list = False  # It can still be read, so this begins no rest.
         return None
 
     def upload(self, store: Store, record: Record, *, fresh: bool, patient: bool = True) -> bool:

@@ -134,3 +134,14 @@ def test_a_quick_failure_rests_briefly_and_in_one_process(folder, clock):
         assert open_cache(None, remote=server.url, remote_timeout=60).explain(echo()).hit
         clock.sleep(3)
         assert cache.explain(echo()).hit
+
+
+@pytest.mark.parametrize("status", [401, 502])
+def test_a_server_that_fails_only_to_list_is_still_read(folder, clock, status):
+    def before(handler):
+        return handler.command == "PROPFIND" and reply(handler, status)
+
+    with servers.web_server(folder, before=before) as server:
+        cache = open_cache(None, remote=server.url)
+        assert "does not have it" in cache.explain(echo("two")).reason
+        assert cache.explain(echo()).hit and "PROPFIND /v1" in " ".join(server.requests)
