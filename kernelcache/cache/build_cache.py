@@ -179,13 +179,16 @@ class BuildCache:
         building.end(action.request)
         self._emit("build", action, hit, seconds=seconds, **more)
 
+    def remember_untracked(self, action: Action, why: str | None) -> None:
+        """So that its next miss can say why it was not stored."""
+        if self.notes.read("untracked", action.request) != why:
+            self.notes.write("untracked", action.request, why)
+
     def _store(self, action: Action, outputs: Outputs, seconds: float) -> Hit:
         from kernelcache.store import eviction
 
-        untracked = outputs.inputs.untracked
-        if self.notes.read("untracked", action.request) != untracked:
-            self.notes.write("untracked", action.request, untracked)
-        if why := action.untracked or untracked or self.tiers.distrust(self.store):
+        self.remember_untracked(action, untracked := action.untracked or outputs.inputs.untracked)
+        if why := untracked or self.tiers.distrust(self.store):
             return self.put_aside(action, outputs, seconds, why)
         try:
             self.flush()

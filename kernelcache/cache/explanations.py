@@ -34,7 +34,7 @@ class Explainer:
         self._read: tuple[object, dict[tuple[str, ...], list[Record]]] = (None, {})
 
     def reason(self, action: Action, miss: Miss, limit: int | None) -> str:
-        if untracked := self._tiers.notes.read("untracked", action.request):
+        if untracked := action.untracked or self._tiers.notes.read("untracked", action.request):
             return f"it cannot be stored: {untracked}"
         reason, label = miss.reason, action.label
         if miss == NEW:

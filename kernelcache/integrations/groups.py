@@ -157,6 +157,7 @@ class FileGroup:
         label = replace(action.label, name=self.name, target=self.target)
         action = replace(action, label=label, abi=abi)
         if action.untracked and not files:
+            builds.remember_untracked(action, action.untracked)
             builds.built(action, seconds, reason=reason)
             return Files()
         try:
