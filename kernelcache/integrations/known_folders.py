@@ -30,7 +30,7 @@ class CacheFolder:
     variable: str
     framework: str
     module: str = ""
-    """Whose import shows that a program uses the folder. Empty for a folder that is not known."""
+    """Whose import shows that a program uses the folder. Empty if no report is to tell of it."""
     default: str = ""
     """Where it is without the variable. It may start with `{cache}` or `{temporary}`."""
     entries: str = ".+"
@@ -83,14 +83,14 @@ KNOWN = {
         CacheFolder(
             "SGLANG_JIT_CACHE_DIR",
             "sglang",
-            "sglang",
+            "",
             "~/.cache/sglang/jit",
             r".+/build-[^/]+/deps-[^/]+/.+",
         ),
         CacheFolder(
             "VLLM_CACHE_ROOT",
             "vllm",
-            "vllm",
+            "",
             "{cache}/vllm",
             # That file lists vLLM's variables for diagnosis, up to 0.28 with the API key.
             r"torch_compile_cache/(?!(.*/)?cache_key_factors\.json$).+",
