@@ -14,7 +14,7 @@ expected = {
     for folder, inside in places.items()
     for path in Path(folder).rglob("*")
     if path.is_file() and "__pycache__" not in path.parts
-}
+} | {"kernelcache.pth"}
 found = {name for name in zipfile.ZipFile(sys.argv[1]).namelist() if ".dist-info/" not in name}
 if found != expected:
     sys.exit(f"the wheel lacks {sorted(expected - found)}, and adds {sorted(found - expected)}")

@@ -43,10 +43,24 @@ def run(
         ),
     ] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Exit 1 if anything compiled.")] = False,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="Let this compile or framework pass --strict; * matches."
+        ),
+    ] = None,
+    until: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COMMAND", help="Run this beside a server, stop the server, and exit as it did."
+        ),
+    ] = None,
 ) -> None:
     """Run a program with its frameworks' kernels in this cache."""
     if report == "--":
         raise typer.BadParameter("give it a file, or - for a table", param_hint="--report")
+    if allow and not strict:
+        raise typer.BadParameter("it needs --strict", param_hint="--allow")
     from kernelcache.run.command import run as run_command
     from kernelcache.run.report import ReportFile
     from kernelcache.run.supervisor import end_like
@@ -54,13 +68,15 @@ def run(
     cache = open_cache(context, tag=tag)  # A bad setting shows now, not at the first kernel.
     try:
         file = None if report is None or report == "-" else ReportFile(report)
-        status, result = run_command(
+        status, result, complaints = run_command(
             cache,
             command,
             skip=skip or (),
             folders=folder or (),
             watched=report is not None,
             strict=strict,
+            allowed=allow or (),
+            until=until,
             prints=report == "-",
         )
     except SpecError as error:
@@ -69,9 +85,9 @@ def run(
         file.write(result)
     elif report:
         _print_table(result)
-    if strict and (lines := result.complaints()):
-        heading = "kernelcache: error: --strict is set, and the command compiled:"
-        print("\n  ".join([heading, *map(printable, lines)]), file=sys.stderr)
+    if complaints:
+        heading = "kernelcache: error: --strict is set, and the command compiled, or may have:"
+        print("\n  ".join([heading, *map(printable, complaints)]), file=sys.stderr)
     end_like(status)
 
 

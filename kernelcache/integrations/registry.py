@@ -28,9 +28,11 @@ from kernelcache.settings import variable
 log = logging.getLogger("kernelcache")
 
 ENTRY_POINT_GROUP = "kernelcache.integrations"
+PROCESS_WATCH = "process_watch"
+"""`--skip` takes this name too, for the watch that `run` keeps on the programs that start."""
 
 _SKIP, _TABLE = "KERNELCACHE_SKIP", "KERNELCACHE_INTEGRATIONS"
-_STARTUP = os.path.join(
+STARTUP = os.path.join(
     os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "run", "startup"
 )
 
@@ -51,9 +53,9 @@ def install(*, skip: Iterable[str] = (), cache: KernelCache | None = None) -> No
     skipped = [skip] if isinstance(skip, str) else skip
     os.environ.update(settings | child_variables({**os.environ, **settings}, skipped))
     _installed = cache or _installed
-    if _STARTUP not in sys.path:  # Inductor makes its workers' PYTHONPATH from sys.path.
-        sys.path.insert(1, _STARTUP)
-    runpy.run_path(os.path.join(_STARTUP, "sitecustomize.py"))  # As each subprocess will.
+    if STARTUP not in sys.path:  # Inductor makes its workers' PYTHONPATH from sys.path.
+        sys.path.insert(1, STARTUP)
+    runpy.run_path(os.path.join(STARTUP, "sitecustomize.py"))  # As each subprocess will.
 
 
 def child_variables(environ: Mapping[str, str], skip: Iterable[str]) -> dict[str, str]:
@@ -61,7 +63,7 @@ def child_variables(environ: Mapping[str, str], skip: Iterable[str]) -> dict[str
     rows = integrations()
     listed = ",".join([environ.get(_SKIP, ""), *skip])
     skipped = {name.strip() for name in listed.split(",")} - {""}
-    valid = {*(row[0] for row in rows), deepgemm.NAME}
+    valid = {*(row[0] for row in rows), deepgemm.NAME, PROCESS_WATCH}
     if unknown := sorted(skipped - valid):
         raise SpecError(f"cannot skip {unknown[0]!r}{suggest(unknown[0], valid)}")
     warns = environ.get(variable("on_miss"), "").strip().lower() in ("warn", "error")
@@ -72,7 +74,7 @@ def child_variables(environ: Mapping[str, str], skip: Iterable[str]) -> dict[str
         rows += [(folder.variable, folder.module, function) for folder in KNOWN.values()]
     given = environ["PYTHONPATH"].split(os.pathsep) if environ.get("PYTHONPATH") else []
     return {
-        "PYTHONPATH": os.pathsep.join([_STARTUP, *(path for path in given if path != _STARTUP)]),
+        "PYTHONPATH": os.pathsep.join([STARTUP, *(path for path in given if path != STARTUP)]),
         _SKIP: ",".join(sorted(skipped)),
         **({} if deepgemm.NAME in skipped else deepgemm.variables(environ)),
         _TABLE: ",".join(map(" ".join, rows)),
@@ -95,18 +97,19 @@ def integrations() -> list[tuple[str, str, str]]:
     return found
 
 
-def attach(name: str, function: str, module: ModuleType) -> None:
-    """`run/import_hook.py` calls this once the framework's module has been imported."""
+def attach(name: str, function: str, module: ModuleType) -> tuple[str, str] | None:
+    """`run/import_hook.py` calls this once the framework's module has been imported.
+
+    If the integration stays off, this returns why, and the cure.
+    """
     import pkgutil
 
     try:
         pkgutil.resolve_name(function)(module, _installed)
     except Exception as error:  # noqa: BLE001 - logged; it must not break the user's import.
-        log.warning(
-            "kernelcache leaves %s to its own cache, because %s; %s, or "
-            "set KERNELCACHE_SKIP=%s to silence this",
-            name,
-            error if isinstance(error, Unsupported | ImportError) else repr(error),
-            getattr(error, "advice", Unsupported.advice),
-            name,
-        )
+        why = str(error) if isinstance(error, Unsupported | ImportError) else repr(error)
+        advice = getattr(error, "advice", Unsupported.advice)
+        message = "kernelcache leaves %s to its own cache, because %s; %s, or %s to silence this"
+        log.warning(message, name, why, advice, f"set {_SKIP}={name}")
+        return why, advice
+    return None

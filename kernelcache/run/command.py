@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,12 +14,14 @@ from kernelcache.cache import journal
 from kernelcache.cache.events import Event
 from kernelcache.errors import KernelCacheError
 from kernelcache.integrations import known_folders
-from kernelcache.integrations.registry import child_variables
+from kernelcache.integrations.registry import PROCESS_WATCH, child_variables
 from kernelcache.manager import KernelCache
-from kernelcache.run import compile_watch
+from kernelcache.run import proof
 from kernelcache.run.helpers import Helper
+from kernelcache.run.process_watch import ProcessWatch
 from kernelcache.run.report import Report
 from kernelcache.run.supervisor import Supervisor
+from kernelcache.run.until import Until
 
 if TYPE_CHECKING:
     from kernelcache.run.folders import KeptFolder
@@ -35,13 +38,16 @@ def run(
     folders: Sequence[str] = (),
     watched: bool = False,
     strict: bool = False,
+    allowed: Sequence[str] = (),
+    until: str | None = None,
     prints: bool = False,
-) -> tuple[int, Report]:
-    """The status to end with, which is negative for a signal, and the report.
+) -> tuple[int, Report, list[str]]:
+    """The status to end with (negative for a signal), the report, and what fails `strict`.
 
     The report is empty unless the command is `watched`. Raises SpecError for a wrong argument.
     """
     settings = cache.settings
+    gate = None if until is None else Until(until, os.environ)
     cache.builds.tiers.open_tag()
     with ExitStack() as stack:
         path = _open_journal(stack) if watched or strict or folders else None
@@ -51,24 +57,34 @@ def run(
         for folder in kept:
             environ |= folder.variables
 
-        watcher = compile_watch.Watcher(settings.on_miss != "build", caller="the command")
-        unfinished = watcher.tell(watcher.look(command, False, None))  # It may be a compiler.
-        supervisor = Supervisor(command, environ, prints=prints)
+        watches = (watched or strict) and PROCESS_WATCH not in environ["KERNELCACHE_SKIP"].split(
+            ","
+        )
+        watch = ProcessWatch(partial(proof.note_program, path)) if path and watches else None
+        if gate:
+            gate.before_server()
+        supervisor = Supervisor(
+            command, environ, prints=prints or bool(gate), prepare=watch.enter if watch else None
+        )
         if settings.tag and settings.remote and not kept:  # Restoring has fetched the tag.
             stack.callback(Helper("fetch the tag", lambda: _prefetch(cache)).cancel)
-        status = supervisor.wait((lambda: _look_at(kept)) if kept else None)
-        watcher.tell(unfinished)
+        look = partial(_look_at, kept) if kept else None
+        status = gate.run(supervisor, look) if gate else supervisor.wait(look)
 
         told_to_end = supervisor.told_to_end is not None
         for folder in kept:
-            folder.finish(succeeded=status == 0, told_to_end=told_to_end)
+            folder.finish(succeeded=supervisor.status == 0, told_to_end=told_to_end)
         if path:
             for event in known_folders.growth(_events(path), path, folders):
                 cache.builds.emit(event)
-        report = Report(_events(path) if path else ())
+        events = _events(path) if path else []
+    proof.warn_of_setuid(events)
+    events += list(proof.conclusions(events, watch.failure() if watch else "the watch is skipped"))
+    unwanted = [event for event in events if not proof.is_allowed(event, allowed)]
+    complaints = Report(unwanted).complaints() if strict else []
     # A server's status after a signal says only that it was stopped. Shells add 128 to a signal.
-    failed_by_itself = 0 < status <= 128 and not told_to_end
-    return 1 if strict and report.complaints() and not failed_by_itself else status, report
+    failed_by_itself = 0 < status <= 128 and (bool(gate) or not told_to_end)
+    return 1 if complaints and not failed_by_itself else status, Report(events), complaints
 
 
 def _open_journal(stack: ExitStack) -> Path:

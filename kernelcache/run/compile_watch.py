@@ -1,67 +1,74 @@
-"""Noticing a compiler that the program starts outside the cache.
+"""What only a Python process can tell: who starts each subprocess, and what compiles inside it.
 
 Like `import_hook.py`, this file is loaded by its path in any Python, and imports no kernelcache.
-It wraps `subprocess.Popen` and `os.system`. An audit hook would see the same calls, but would slow
-every `id()`, and could not tell whether ninja had anything to do.
+It wraps a module's functions once the program has imported it. `proof.py` reads its notes.
 """
 
-import functools
-import json
 import os
-import re
-import shlex
-import subprocess
 import sys
 import time
-from contextlib import suppress
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
-_COMPILER = re.compile(
-    r"(.+-)?(cc|c\+\+|gcc|g\+\+|clang|clang\+\+|nvcc|hipcc|icx|icpx|ptxas)(-[\d.]+)?"
-)
-_LAUNCHERS = ("kernelcache-cc", "kernelcache-nvcc")
-_PREFIX = re.compile(r"ccache|sccache|distcc|env|exec|nice|time|\w+=.*")
-_SOURCE = re.compile(r"-|[^-].*\.(c|cc|cpp|cxx|c\+\+|C|cu|hip|m|mm|ptx|ll)")
-_NO_CODE = {"-E", "-M", "-MM", "-###", "-fsyntax-only", "--dryrun", "-dryrun", "--version"}
-_BINARIES = (".o", ".cubin", ".ptx", ".fatbin")
+_STORE = "store its result in a FileGroup"
+_CALLS = {
+    "nvrtcCompileProgram": "NVRTC compiled a program",
+    "hiprtcCompileProgram": "hipRTC compiled a program",
+    "nvvmCompileProgram": "NVVM compiled a program",
+    "nvJitLinkComplete": "nvJitLink linked a program",
+}
+_NVRTC, _, _NVVM, _NVJITLINK = _CALLS.values()
+# By module: the function that is called only to compile or tune, what it does, and the cure.
+_SEAMS = {
+    "cuda.bindings.nvrtc": ("nvrtcCompileProgram", _NVRTC, _STORE),
+    "cuda.nvrtc": ("nvrtcCompileProgram", _NVRTC, _STORE),
+    "cuda.bindings.nvvm": ("compile_program", _NVVM, _STORE),
+    "cuda.bindings.nvjitlink": ("complete", _NVJITLINK, _STORE),
+    "cuda.core._program": ("Program.compile", "cuda.core compiled a program", _STORE),
+    "cuda.core._linker": ("Linker.link", "cuda.core linked a program", _STORE),
+    "cupy_backends.cuda.libs.nvrtc": ("compileProgram", _NVRTC, _STORE),
+    "tilelang.autotuner.tuner": (
+        "AutoTuner._benchmark_target",
+        "its autotuner timed a kernel",
+        "keep its results with `kernelcache run --folder TILELANG_CACHE_DIR`",
+    ),
+    "flashinfer.autotuner": (
+        "AutoTuner._profile_single_kernel",
+        "its autotuner timed a kernel",
+        "give `autotune` a cache file, and ship that",
+    ),
+    "torch._inductor.runtime.triton_heuristics": (
+        "CachingAutotuner.bench",
+        "its autotuner timed a kernel, and keeps no result",
+        "leave `autotune_local_cache` on",
+    ),
+}
+_DRIVERS = r"cc|c\+\+|gcc|g\+\+|gfortran|clang(\+\+)?|amdclang|nvcc|nvc(\+\+)?|hipcc|icp?x|tcc"
+_BACK_ENDS = r"cc1(plus|obj|objplus)?|f951|cicc|ptxas(-\w+)?|tileiras|llc"
+_SOURCE = r"-|[^-].*\.(c|cc|cpp|cxx|c\+\+|C|cu|hip|m|mm|ptx|ll|bc|ii?|s|S|[fF](90)?)"
+_NO_CODE = r"-(E|M|MM|###|V|h|fsyntax-only|-?dryrun|-version|-?(target-)?help.*|-?print-.*|dump"
+_NO_CODE += r"(machine|(full)?version|specs))"
 # Frames of these say nothing about who compiles.
-_PLUMBING = ("subprocess", "os", "asyncio", "contextlib", "kernelcache", "kernelcache_hook")
+_PLUMBING = ("subprocess", "os", "asyncio", "contextlib", "multiprocessing", "kernelcache_hook")
 
 
-def watch(warn: bool) -> None:
-    """Write an `outside` event for each to the journal, if any. With `warn`, log it too."""
-    popen: Any = subprocess.Popen
-    if hasattr(popen, "kernelcache_watch"):
-        popen.kernelcache_watch.warn |= warn
-        return
-    watcher = popen.kernelcache_watch = Watcher(warn)
-    start, wait, system = popen.__init__, popen.wait, os.system
+def compile_by(program: str, arguments: "list[str]") -> "tuple[str, str] | None":
+    """If a program of this name makes code from these arguments: its sources, and the cure."""
+    import re
 
-    @functools.wraps(start)
-    def __init__(self: "Any", args: "Any", *more: "Any", **options: "Any") -> None:
-        if hasattr(args, "__next__"):
-            args = list(args)
-        seen = watcher.look(args, options.get("shell", False), options.get("cwd"))
-        start(self, args, *more, **options)
-        self.kernelcache_seen = watcher.tell(seen)
-
-    @functools.wraps(wait)
-    def wait_and_tell(self: "Any", timeout: "Any" = None) -> "Any":
-        status = wait(self, timeout)
-        watcher.tell(vars(self).pop("kernelcache_seen", ()))
-        return status
-
-    @functools.wraps(system)
-    def system_and_tell(command: "Any") -> int:
-        unfinished = watcher.tell(watcher.look(command, True, None))
-        status = system(command)
-        watcher.tell(unfinished)
-        return status
-
-    popen.__init__, popen.wait, os.system = __init__, wait_and_tell, system_and_tell
+    known = re.fullmatch(rf"(.+-)?((?P<driver>{_DRIVERS})|{_BACK_ENDS})(-[\d.]+)?", program)
+    if not (known and arguments) or any(re.fullmatch(_NO_CODE, word) for word in arguments):
+        return None
+    after = zip(["", *arguments], arguments)  # noqa: B905 - old releases lack `strict`.
+    inputs = [word for last, word in after if not last.startswith(("-o", "-dumpbase", "-main-"))]
+    sources = [os.path.basename(word) for word in inputs if re.fullmatch(_SOURCE, word)]
+    if known["driver"] and not (sources or {"-c", "-S", "-cc1"} & {*arguments}):
+        return None
+    advice = "put kernelcache-cc before the compiler" if known["driver"] else _STORE
+    return " ".join(sources), "run kernelcache-nvcc in its place" if program == "nvcc" else advice
 
 
 def journals() -> "list[str]":
@@ -71,46 +78,121 @@ def journals() -> "list[str]":
 def append(paths: "list[str]", data: bytes) -> None:
     """As `cache/journal.py` does, which this file cannot import."""
     for path in paths:
-        with suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb", 0) as file:
-            with suppress(OSError):
-                if file.write(data) == len(data):
-                    continue
-            os.unlink(path)
+        try:
+            with open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb", 0) as file:
+                try:
+                    is_whole = file.write(data) == len(data)
+                except OSError:
+                    is_whole = False
+                if not is_whole:
+                    os.unlink(path)
+        except OSError:
+            pass
+
+
+def write(paths: "list[str]", what: str, framework: str, name: str, **more: object) -> None:
+    """An event, as `cache/events.py` defines it."""
+    import json
+
+    event = {"what": what, "framework": framework, "name": name, "kind": "note"}
+    line = json.dumps({**event, "ended": time.time(), "process": os.getpid(), **more})
+    append(paths, line.encode() + b"\n")
 
 
 class Watcher:
-    def __init__(self, warn: bool, caller: str = "") -> None:
-        self.warn, self._caller = warn, caller
+    """Writes to the journals, if there are any. With `warn`, it logs each compile too."""
 
-    def look(self, args: "Any", shell: bool, cwd: "Any") -> "list[_Compile | _Ninja]":
-        """What a command that is about to start may compile."""
-        if getattr(sys.modules.get("kernelcache.cache.building"), "is_building", bool)():
-            return []
-        try:
-            given = [args] if isinstance(args, (str, bytes, os.PathLike)) else list(args)
-            words = [os.fsdecode(word) for word in given]
-            return _recognize(["sh", "-c", *words] if shell else words, os.fsdecode(cwd or "."))
-        except (TypeError, ValueError):  # Popen or the shell will say what is wrong with it.
-            return []
+    def __init__(self, when_imported: "Callable[[str, Callable[[Any], None]], None]") -> None:
+        self.warn, self._journals = False, journals()
+        # By hand, since importing json would delay every start.
+        here = b'{"what": "hooked", "framework": "", "name": "", "kind": "note", "process": %d}\n'
+        append(self._journals, here % os.getpid())
+        when_imported("subprocess", self._wrap_popen)
+        when_imported("ctypes", self._wrap_ctypes)
+        for module in _SEAMS:
+            when_imported(module, self._wrap_seam)
+        if self._journals and hasattr(os, "setresuid"):
+            for name in ("setuid", "seteuid", "setreuid", "setresuid"):
+                setattr(os, name, self._before_new_user(getattr(os, name)))
 
-    def tell(self, seen: "Any") -> "list[_Compile | _Ninja]":
-        """Report those that have compiled by now, and return the others."""
-        unfinished = []
-        for command in seen:
-            what = command.compiled()
+    def unwatched(self, name: str, why: str, advice: str) -> None:
+        write(self._journals, "unwatched", name, why, reason=advice)
+
+    def _before_new_user(self, change: "Any") -> "Any":
+        """Only run's user can write to the journal."""
+
+        def call(*users: int) -> None:
+            if users[:2] and users[:2][-1] not in (-1, os.geteuid()):
+                advice = "start `kernelcache run` as that user"
+                self.unwatched("python", "it changed to another user", advice)
+            change(*users)
+
+        return call
+
+    def _wrap_popen(self, subprocess: "Any") -> None:
+        from functools import wraps
+
+        start = subprocess.Popen.__init__
+
+        @wraps(start)
+        def __init__(popen: "Any", *arguments: "Any", **options: "Any") -> None:
+            start(popen, *arguments, **options)
+            caller = _caller()
+            is_ours = caller == "kernelcache" or getattr(popen, "kernelcache_launched", False)
+            compiles = None if is_ours else _compile_in(popen.args, options)
+            what, advice = compiles or ("", "")
+            write(self._journals, "started", caller, what, reason=advice, process=popen.pid)
             if what:
-                self._report(what, command.advice)
-            else:
-                unfinished.append(command)
-        return unfinished
+                self._log(caller, what, advice)
 
-    def _report(self, what: str, advice: str) -> None:
-        caller = self._caller or _caller()
-        if caller in os.environ.get("KERNELCACHE_SKIP", "").split(","):
-            advice = f"do not skip {caller}"
-        event = {"what": "outside", "framework": caller, "name": what, "reason": advice}
-        line = json.dumps({**event, "ended": time.time(), "process": os.getpid()})
-        append(journals(), line.encode() + b"\n")
+        subprocess.Popen.__init__ = __init__
+
+    def _wrap_ctypes(self, ctypes: "Any") -> None:
+        find = ctypes.CDLL.__getitem__
+
+        def __getitem__(library: "Any", name: "Any") -> "Any":
+            function = find(library, name)
+            if name not in _CALLS:
+                return function
+            base: Any = type(function)
+            members = {"_flags_": base._flags_, "_restype_": base._restype_}
+            members["__call__"] = self._telling(base.__call__, _CALLS[name], _STORE)
+            watched = type(base)(base.__name__, (base,), members)((name, library))
+            watched.__name__ = name
+            return watched
+
+        ctypes.CDLL.__getitem__ = __getitem__
+
+    def _wrap_seam(self, module: "Any") -> None:
+        path, what, advice = _SEAMS[module.__name__]
+        holder, _, name = path.rpartition(".")
+        owner: Any = getattr(module, holder, None) if holder else module
+        if not hasattr(owner, name):
+            self.unwatched(module.__name__, f"{path} is gone", "look for a newer kernelcache")
+            return
+        function = self._telling(getattr(owner, name), what, advice)
+        try:
+            setattr(owner, name, function)
+        except TypeError:  # A class of an extension module.
+            members = {name: function, "__slots__": (), "__module__": module.__name__}
+            setattr(module, holder, type(holder, (owner,), members))
+
+    def _telling(self, function: "Any", what: str, advice: str) -> "Any":
+        from functools import wraps
+
+        @wraps(function)
+        def call(*arguments: "Any", **options: "Any") -> "Any":
+            # With that hook, Inductor saves what it times, and its integration tells of it.
+            is_saved = arguments and getattr(arguments[0], "save_cache_hook", None)
+            caller = _caller()
+            if caller != "kernelcache" and not is_saved:
+                write(self._journals, "outside", caller, what, reason=advice, kind="kernel")
+                self._log(caller, what, advice)
+            return function(*arguments, **options)
+
+        return call
+
+    def _log(self, caller: str, what: str, advice: str) -> None:
         if self.warn:
             import logging
 
@@ -118,87 +200,41 @@ class Watcher:
             logging.getLogger("kernelcache").warning(message, caller, what, advice)
 
 
-class _Compile:
-    def __init__(self, compiler: str, sources: "list[str]") -> None:
-        self._what = " ".join([compiler, *map(os.path.basename, sources)])
-        self.advice = {
-            "nvcc": "run kernelcache-nvcc in place of nvcc",
-            "ptxas": "store its output in a FileGroup, or keep its cache folder with --folder",
-        }.get(compiler, f"put kernelcache-cc before {compiler}")
+def _compile_in(args: "Any", options: "Any") -> "tuple[str, str] | None":
+    """What Popen's command compiles by itself, and the cure. `process_watch.py` sees the rest."""
+    given = [args] if isinstance(args, (str, bytes, os.PathLike)) else args
+    words = [os.fsdecode(word) for word in given]
+    first, *rest = (" ".join(words).split() if options.get("shell") else words) or [""]
+    name = os.path.basename(first)
+    found = compile_by(name, rest)
+    if not found:
+        return None
+    import shutil
 
-    def compiled(self) -> str:
-        return self._what
-
-
-class _Ninja:
-    """ninja logs each file that it builds. With nothing to do, it logs nothing."""
-
-    advice = "make kernelcache-cc the compiler launcher of that build"
-
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
-        self._before = self._logged()
-
-    def compiled(self) -> str:
-        built = sorted({name for _, name in self._logged() - self._before})
-        if not built:
-            return ""
-        rules = self._read("build.ninja") + self._read("CMakeFiles/rules.ninja")
-        if any(launcher in rules for launcher in _LAUNCHERS):
-            return ""
-        more = f" and {len(built) - 1} more" if len(built) > 1 else ""
-        return f"ninja built {os.path.basename(built[0])}{more} in {os.path.abspath(self._folder)}"
-
-    def _logged(self) -> "set[tuple[str, str]]":
-        """Each binary's time of modification and path."""
-        rows = [line.split("\t") for line in self._read(".ninja_log").splitlines()]
-        return {(row[2], row[3]) for row in rows if len(row) > 3 and row[3].endswith(_BINARIES)}
-
-    def _read(self, name: str) -> str:
-        with suppress(OSError), open(os.path.join(self._folder, name), "rb") as file:
-            return os.fsdecode(file.read())
-        return ""
-
-
-def _recognize(words: "list[str]", folder: str) -> "list[_Compile | _Ninja]":
-    while words and (_PREFIX.fullmatch(words[0]) or _PREFIX.fullmatch(os.path.basename(words[0]))):
-        words = words[1:]
-    name, rest = (os.path.basename(words[0]), words[1:]) if words else ("", [])
-    if name in ("sh", "bash", "dash", "zsh") and len(rest) > 1 and rest[0] == "-c":
-        return _recognize_script(rest[1], folder)
-    if name == "ninja" or (name == "cmake" and "--build" in rest):
-        named = [rest[i + 1] for i, word in enumerate(rest[:-1]) if word in ("-C", "--build")]
-        return [_Ninja(os.path.join(folder, *named))]
-    if _COMPILER.fullmatch(name) and name not in _LAUNCHERS and not _NO_CODE & set(rest):
-        sources = [word for word in rest if _SOURCE.fullmatch(word)]
-        return [_Compile(name, sources)] if sources else []
-    return []
-
-
-def _recognize_script(script: str, folder: str) -> "list[_Compile | _Ninja]":
-    lexer = shlex.shlex(script.replace("\\\n", ""), posix=True, punctuation_chars=";&|()\n")
-    lexer.whitespace, lexer.whitespace_split = " \t\r", True
-    found: list[_Compile | _Ninja] = []
-    words: list[str] = []
-    for word in [*lexer, ";"]:
-        if not word or word.strip(";&|()\n"):
-            words.append(word)
-            continue
-        if words[:1] == ["cd"]:
-            folder = os.path.join(folder, *words[1:2])
-        found += _recognize(words, folder)
-        words = []
-    return found
+    try:
+        path = os.pathsep.join(os.get_exec_path(options.get("env")))
+        with open(shutil.which(first, path=path) or first, "rb") as file:
+            if file.read(2) == b"#!":  # Such as our launcher.
+                return None
+    except OSError:
+        return None
+    return f"{name} {found[0]}".strip(), found[1]
 
 
 def _caller() -> str:
-    """The package whose code started the compiler, or else the program's file."""
+    """The package whose code is running, or else the program's file. `kernelcache` in a build."""
+    if getattr(sys.modules.get("kernelcache.cache.building"), "is_building", bool)():
+        return "kernelcache"
     frame: Any = sys._getframe()  # noqa: SLF001
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _PLUMBING:
+    while frame and _package(frame.f_globals.get("__name__", "")) in _PLUMBING:
         frame = frame.f_back
     name = frame.f_globals.get("__name__", "") if frame else ""
-    if name.startswith("torch._inductor"):
-        return "inductor"
+    if name.startswith("kernelcache.integrations."):  # It wraps a function of the framework's.
+        return str(name.rpartition("frameworks.")[2].partition(".")[0])
     if name in ("", "__main__", "__mp_main__"):
         return os.path.basename(frame.f_code.co_filename) if frame else "the program"
-    return str(name.partition(".")[0])
+    return _package(name)
+
+
+def _package(module: str) -> str:
+    return "inductor" if module.startswith("torch._inductor") else module.partition(".")[0]

@@ -16,6 +16,9 @@ log = logging.getLogger("kernelcache")
 
 _PR_SET_PDEATHSIG = 1
 
+own: set[int] = set()
+"""The children of this process that are no part of the command."""
+
 
 class Helper:
     """Runs `work` in a fork, which takes no signals and ends when this process does."""
@@ -35,6 +38,7 @@ class Helper:
                     log.warning("cannot %s: %s", what, error, exc_info=not expected)
                 finally:
                     os._exit(0)
+        own.add(self._process)
         os.close(output)
 
     def is_done(self) -> bool:

@@ -9,34 +9,36 @@ from importlib import import_module
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
+    from collections.abc import Callable
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
 
 
-def watch(environ: "Mapping[str, str]") -> None:
-    """Attach each framework now if it is imported, or else when it is. A later call only skips."""
-    known = [finder for finder in sys.meta_path if hasattr(finder, "kernelcache_pending")]
-    watcher: Any = known[0] if known else _Watcher(environ.get("KERNELCACHE_INTEGRATIONS", ""))
-    skipped = [name.strip() for name in environ.get("KERNELCACHE_SKIP", "").split(",")]
-    pending = watcher.kernelcache_pending
-    # Skipping "inductor" skips "inductor_tuning" too.
-    pending[:] = [row for row in pending if not {row[0], row[0].partition("_")[0]} & {*skipped}]
-    if not known:
-        sys.meta_path.insert(0, watcher)
-    for _, trigger, _ in list(pending):
-        if sys.modules.get(trigger) is not None:
-            watcher.imported(sys.modules[trigger])
+class Watcher:
+    """Goes first on `sys.meta_path`."""
 
-
-class _Watcher:
     def __init__(self, table: str) -> None:
         """The registry's `table` has rows of `NAME TRIGGER FUNCTION`, with commas between them."""
         rows = [row.split() for row in table.split(",")]
-        self.kernelcache_pending = [row for row in rows if len(row) == 3]
+        self.kernelcache_pending: list[list[Any]] = [row for row in rows if len(row) == 3]
+        self.compiles: Any = None
+        """The `Watcher` of `compile_watch.py`, if compiles are watched."""
+        self._skipped: set[str] = set()
+        self._has_warned = False
 
-    def _set_off_by(self, module: str) -> "list[list[str]]":
+    def start(self, skipped: str) -> None:
+        """Attach each framework now if it is imported, or else when it is."""
+        self._skipped |= {name.strip() for name in skipped.split(",")}
+        for _, trigger, _ in list(self.kernelcache_pending):
+            if sys.modules.get(trigger) is not None:
+                self.imported(sys.modules[trigger])
+
+    def when_imported(self, trigger: str, function: "Callable[[ModuleType], None]") -> None:
+        """`function` runs before any integration, which then wraps what it has wrapped."""
+        self.kernelcache_pending.insert(0, ["", trigger, function])
+
+    def _set_off_by(self, module: str) -> "list[list[Any]]":
         return [row for row in list(self.kernelcache_pending) if row[1] == module]
 
     def find_spec(self, name: str, path: "Any", target: "Any" = None) -> "ModuleSpec | None":
@@ -57,16 +59,31 @@ class _Watcher:
         rows = self._set_off_by(module.__name__)
         for row in rows:
             self.kernelcache_pending.remove(row)
+        for name, _, function in rows:
+            if not name:
+                function(module)
+                continue
+            # Skipping "inductor" skips "inductor_tuning" too.
+            skipped = {name, name.partition("_")[0]} & self._skipped
+            why = ("it is skipped", "do not skip it") if skipped else None
+            why = why or self._attach(name, function, module)
+            if why and self.compiles:
+                self.compiles.unwatched(min(skipped, default=name), *why)
+
+    def _attach(self, name: str, function: str, module: "ModuleType") -> "tuple[str, str] | None":
+        """If the integration stays off: why, and the cure."""
         try:
-            for name, _, function in rows:
-                registry = import_module("kernelcache.integrations.registry")
-                registry.attach(name, function, module)
+            registry = import_module("kernelcache.integrations.registry")
         except Exception as error:  # noqa: BLE001 - logged; it must not break the import.
-            self.kernelcache_pending.clear()
-            import_module("logging").getLogger("kernelcache").warning(
-                f"{sys.executable} cannot import kernelcache ({error}), so its frameworks keep "
-                "their own caches; install kernelcache for that Python"
-            )
+            why = f"{sys.executable} cannot import kernelcache ({error})"
+            advice = "install kernelcache for that Python"
+            if not self._has_warned:
+                self._has_warned = True
+                import_module("logging").getLogger("kernelcache").warning(
+                    f"{why}, so its frameworks keep their own caches; {advice}"
+                )
+            return why, advice
+        return registry.attach(name, function, module)  # type: ignore[no-any-return]
 
 
 class _Loader:

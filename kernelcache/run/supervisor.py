@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from kernelcache.run.helpers import all_signals_blocked, end_with
+from kernelcache.run.helpers import all_signals_blocked, end_with, own
 
 _CAUGHT = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 _ENDING = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP}
@@ -32,13 +32,26 @@ class Supervisor:
     So a second SIGTERM cannot cut short what is saved after the command's end.
     """
 
-    def __init__(self, command: Sequence[str], environ: Mapping[str, str], *, prints: bool) -> None:
-        """Unless this process `prints` later, the command is left the only holder of stdout."""
+    def __init__(
+        self,
+        command: Sequence[str],
+        environ: Mapping[str, str],
+        *,
+        prints: bool,
+        prepare: Callable[[], None] | None = None,
+    ) -> None:
+        """Unless this process `prints` later, the command is left the only holder of stdout.
+
+        `prepare` runs in the process that is to become the command.
+        """
+        self.statuses: dict[int, int] = {}
+        """Of the children that have ended. A status is negative if a signal killed the child."""
         self.told_to_end: float | None = None
         """When the last signal came that asks a program to end."""
         self._leads = os.getpgrp() == os.getpid()
         self._has_terminal = self._leads and os.isatty(0) and os.isatty(1)
         self._witness = _Witness(command)
+        own.update(self._witness.processes)
         self._signals, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
         parent = os.getpid()
@@ -47,6 +60,8 @@ class Supervisor:
             self._child = os.fork()
             if not self._child:
                 end_with(parent)
+                if prepare:
+                    prepare()
                 before |= dict.fromkeys([signal.SIGPIPE, signal.SIGXFSZ])  # Python ignored them.
                 for number, handler in before.items():
                     signal.signal(number, handler if handler is signal.SIG_IGN else signal.SIG_DFL)
@@ -56,25 +71,37 @@ class Supervisor:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         _let_go_of_descriptors(kept={2, *[1] * prints, *[0] * self._has_terminal})
 
+    @property
+    def status(self) -> int | None:
+        return self.statuses.get(self._child)
+
     def wait(self, look: Callable[[], float] | None = None) -> int:
-        """The command's status, which is negative if a signal killed it.
+        """The command's status."""
+        self.serve(look)
+        self._witness.dismiss()
+        self._move_terminal(self._child, os.getpgrp())
+        for number in _SUSPENDING:
+            signal.signal(number, signal.SIG_DFL)
+        return self.statuses[self._child]
+
+    def serve(
+        self, look: Callable[[], float] | None, is_over: Callable[[], bool] | None = None
+    ) -> None:
+        """Pass signals on until `is_over`, or else until the command ends.
 
         `look` returns the seconds until it is to be called again. It is also called just before
         the command is told to end, and not while the command shuts down.
         """
         due = 0.0
-        while (status := self._reap()) is None:
+        self._reap()
+        while not (is_over() if is_over else self.status is not None):
             self._hand_over_terminal()
             if look and time.monotonic() >= due and self._is_undisturbed():
                 due = look() + time.monotonic()
-            pause = _POLL_SECONDS if look or self._has_terminal else None
+            pause = _POLL_SECONDS if look or is_over or self._has_terminal else None
             if select.select([self._signals, *self._witness.pipes], [], [], pause)[0]:
                 self._pass_signals_on(look)
-        self._witness.dismiss()
-        self._move_terminal(self._child, os.getpgrp())
-        for number in _SUSPENDING:
-            signal.signal(number, signal.SIG_DFL)
-        return status
+            self._reap()
 
     def _pass_signals_on(self, look: Callable[[], object] | None) -> None:
         numbers = self._received()
@@ -89,7 +116,7 @@ class Supervisor:
                     self.told_to_end = time.monotonic()
                 self._hand_over_terminal()
                 with suppress(OSError):
-                    if number not in to_group:
+                    if number not in to_group and self.status is None:
                         os.kill(self._child, number)
                     elif self._has_own_group():
                         os.killpg(self._child, number)
@@ -100,7 +127,8 @@ class Supervisor:
         if self.told_to_end and time.monotonic() < self.told_to_end + _SHUTDOWN_SECONDS:
             return False
         peek = os.WEXITED | os.WNOHANG | os.WNOWAIT
-        return sys.platform != "linux" or not os.waitid(os.P_PID, self._child, peek)
+        is_unknown = sys.platform != "linux" or self.status is not None  # Its daemons may go on.
+        return is_unknown or not os.waitid(os.P_PID, self._child, peek)
 
     def _received(self) -> list[int]:
         ready = select.select([self._signals], [], [], 0)[0]
@@ -108,14 +136,14 @@ class Supervisor:
             n for n in (os.read(self._signals, 1 << 16) if ready else b"") if n != signal.SIGCHLD
         ]
 
-    def _reap(self) -> int | None:
+    def _reap(self) -> None:
         """Also takes the helpers, and the orphans that process 1 inherits."""
-        while (changed := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
-            if changed[0] == self._child:
+        with suppress(ChildProcessError):
+            while (changed := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
                 if not os.WIFSTOPPED(changed[1]):
-                    return os.waitstatus_to_exitcode(changed[1])
-                self._stop_too(os.WSTOPSIG(changed[1]))
-        return None
+                    self.statuses[changed[0]] = os.waitstatus_to_exitcode(changed[1])
+                elif changed[0] == self._child:
+                    self._stop_too(os.WSTOPSIG(changed[1]))
 
     def _stop_too(self, number: int) -> None:
         """So that a shell sees its job stop. A fork wakes us if only the command is continued."""
@@ -187,6 +215,7 @@ class _Witness:
                 stderr=subprocess.DEVNULL,
                 preexec_fn=prepare,
             )
+        self.processes = [self._shell.pid] if self._shell else []
         os.close(output)
         self.received()  # Its traps are set once it answers.
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from kernelcache.run.compile_watch import _recognize
+from kernelcache.run.compile_watch import compile_by
 from tests.support import cli, need_program, run_python, write
 
 JIT = """
@@ -62,9 +62,8 @@ def test_a_command_that_is_killed_while_it_compiles_is_reported(run):
 
 def test_a_compiler_outside_the_cache_is_listed_and_fails_strict(run):
     report, log = run(f"{JIT}\njit('a'); {GXX}; os.system('c++ -c k.cpp')", "--strict", status=1)
-    (line,) = report["uncovered"]
-    assert (line["what"], line["count"]) == ("c++ k.cpp", 2)
-    assert "put kernelcache-cc before c++" in log
+    assert [line["what"] for line in report["uncovered"]] == ["c++ k.cpp"] * 2
+    assert "put kernelcache-cc before" in log
 
 
 def test_the_command_itself_may_be_a_compiler(run, tmp_path):
@@ -89,24 +88,24 @@ def test_on_miss_warns_of_an_uncovered_compile(tmp_path):
     assert "c++ k.cpp" in run_python(code, cwd=tmp_path, KERNELCACHE_ON_MISS="warn").stderr
 
 
-@pytest.mark.parametrize(
-    ("script", "expected"),
-    [
-        ("x86_64-linux-gnu-g++-12 -shared 'a b.cc' -o a.so", ["x86_64-linux-gnu-g++-12 a b.cc"]),
-        ("cd /x && A=/b ccache /opt/nvcc k.cu;gcc a.c\ncc b.c", ["nvcc k.cu", "gcc a.c", "cc b.c"]),
-        ("g++ --version; g++ -E a.c; g++ a.o -o a; gcc -Wl,-t -lm; echo g++ a.c", []),
-        ("kernelcache-cc g++ -c a.c; kernelcache-nvcc a.cu", []),
-    ],
-)
-def test_which_commands_compile(script, expected):
-    assert [found.compiled() for found in _recognize(["sh", "-c", script], ".")] == expected
+def test_which_commands_compile():
+    compiling = {
+        "x86_64-linux-gnu-g++-12 -shared a.cc -o a.so": "a.cc",
+        "clang-14 -cc1 -emit-obj -main-file-name a.c -o a.o src/a.c": "a.c",
+        "nvcc -cubin k.cu": "k.cu",
+        "ptxas-blackwell /tmp/tempfile-1 -o k.cubin": "",
+    }
+    idle = ["g++ a.o -o a", "gcc -Wl,-t -lm", "nvcc --dryrun k.cu", "ptxas -V", "ccache gcc a.c"]
+    for line in [*compiling, *idle]:
+        found = compile_by(line.split()[0], line.split()[1:])
+        assert (found and found[0]) == compiling.get(line)
 
 
 @pytest.mark.slow
 def test_ninja_counts_only_when_it_builds(run, tmp_path):
     write(tmp_path / "b/build.ninja", "rule c\n command = c++ -c $in\nbuild k.o: c ../k.cpp\n")
     code = f"import subprocess; subprocess.run([{need_program('ninja')!r}, '-C', 'b'], check=True)"
-    assert "ninja built k.o" in run(code, "--strict", status=1)[0]["uncovered"][0]["what"]
+    assert "c++ k.cpp" in run(code, "--strict", status=1)[0]["uncovered"][0]["what"]
     assert run(code, "--strict")[0]["uncovered"] == []
 
 

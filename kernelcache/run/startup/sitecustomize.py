@@ -1,6 +1,7 @@
 """Python runs this at start-up when its folder is on PYTHONPATH, as under `kernelcache run`.
 
-`install()` runs it too. Nothing else is in this folder, since it would hide a program's modules.
+`install()` runs it too, and so does `kernelcache.pth`, for a Python that PYTHONPATH does not reach.
+No other module is in this folder, since it would hide a program's.
 """
 
 import os
@@ -20,15 +21,17 @@ def _load(file: str) -> "Any":
     return hook
 
 
-def _start() -> None:
-    _load("import_hook.py").watch(os.environ)
+def _start(hook: "Any") -> None:
     warn = os.environ.get("KERNELCACHE_ON_MISS", "").strip().lower() in ("warn", "error")
-    if warn or os.environ.get("KERNELCACHE_JOURNAL"):
+    if not hook.compiles and (warn or os.environ.get("KERNELCACHE_JOURNAL")):
         compiles = _load("compile_watch.py")
-        compiles.watch(warn)
+        hook.compiles = compiles.Watcher(hook.when_imported)
         notes = [f"{path}.code" for path in compiles.journals()]
-        if _first and hasattr(sys, "addaudithook") and any(map(os.path.exists, notes)):
+        if hasattr(sys, "addaudithook") and any(map(os.path.exists, notes)):
             _load("code_watch.py").watch(lambda note: compiles.append(notes, note))
+    if warn:
+        hook.compiles.warn = True
+    hook.start(os.environ.get("KERNELCACHE_SKIP", ""))
 
 
 def _run_hidden_sitecustomize() -> None:
@@ -43,8 +46,12 @@ def _run_hidden_sitecustomize() -> None:
         spec.loader.exec_module(module)
 
 
+_hook: "Any" = next((each for each in sys.meta_path if hasattr(each, "kernelcache_pending")), None)
+if _hook is None:
+    _hook = _load("import_hook.py").Watcher(os.environ.get("KERNELCACHE_INTEGRATIONS", ""))
+    sys.meta_path.insert(0, _hook)
+_start(_hook)
 # The hidden one may chain to the next that it finds, which is this one again.
-_first = not any(hasattr(finder, "kernelcache_pending") for finder in sys.meta_path)
-_start()
-if _first and __name__ == "sitecustomize":
+if __name__ == "sitecustomize" and not hasattr(_hook, "has_chained"):
+    _hook.has_chained = True
     _run_hidden_sitecustomize()
