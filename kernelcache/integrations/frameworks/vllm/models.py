@@ -8,11 +8,12 @@ that integration. What lies in vLLM's `torch_compile_cache` is never loaded.
 import copy
 import functools
 import json
+import linecache
 import logging
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -20,6 +21,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -93,7 +95,7 @@ def attach(decorators: ModuleType, cache: Cache) -> None:
     def compile_and_store(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (group := vars(model).pop("_kernelcache_group", None)) is None:
             return aot_compile(model, *args, **kwargs)
-        with _working() as work:
+        with _working() as work, _unquoted():
             compiled = aot_compile(model, *args, **kwargs)
             _store(group, model, compiled, work)
         return compiled
@@ -125,6 +127,14 @@ def _working() -> Iterator[_Work]:
             yield work
         finally:
             _current.reset(token)
+
+
+def _unquoted() -> AbstractContextManager[object]:
+    """torch saves the lines of each stack that it notes. The program's may hold a secret."""
+    getline, hidden = linecache.getline, {*map(str, code.foreign_files().values())}
+    return patch.object(
+        linecache, "getline", lambda at, *more: "...\n" if at in hidden else getline(at, *more)
+    )
 
 
 def _can_be_keyed(model: Any) -> bool:
@@ -194,10 +204,15 @@ def _reads_the_same(model: Any, files: Files) -> bool:
 
 
 def _store(group: FileGroup, model: Any, compiled: Any, work: _Work) -> None:
+    # vLLM saves each file that it traced, to compare it. For a foreign one, a digest will do.
+    foreign, traced = code.foreign_files(), compiled.source_info().inlined_sources
+    own = {each for each in traced if each.module.replace("__mp_main__", "__main__") in foreign}
+    traced -= own
+    wanted = {*reads.expressions(work.guards), *(f"source_of({each.module!r})" for each in own)}
     try:
         if not _can_be_keyed(model):
             raise Unkeyable("code that extends the compiler was imported during the compile")
-        values = reads.evaluate(sorted({*reads.expressions(work.guards)}), model)
+        values = reads.evaluate(sorted(wanted), model)
         compiled.save_compiled_function(str(work.folder / _MODEL))
     except Exception as error:  # noqa: BLE001 - the miss tells it; vLLM too goes on without.
         group.refuse(f"the model cannot be saved: {error}")

@@ -12,12 +12,14 @@ import re
 from collections.abc import Iterable, Iterator
 from hashlib import sha256
 from importlib import import_module
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 
 from kernelcache.integrations import fingerprint
+from kernelcache.integrations.frameworks.vllm.code import content
 
 _PRINTED = (
     *(type(None), numbers.Number, str, bytes, slice, range, enum.Enum),
@@ -47,7 +49,7 @@ def expressions(guards: Iterable[Any]) -> Iterator[str]:
 def evaluate(wanted: Iterable[str], model: Any) -> dict[str, str]:
     """A digest of each expression's value, since a value may be a secret. Raises `Unkeyable`."""
     scope = {"L": {"self": model}, "G": _Globals(model.forward.__globals__)}
-    scope |= torch._dynamo.guards._get_closure_vars()
+    scope |= {"source_of": _source_of, **torch._dynamo.guards._get_closure_vars()}
     found = {}
     for expression in wanted:
         try:
@@ -56,6 +58,10 @@ def evaluate(wanted: Iterable[str], model: Any) -> dict[str, str]:
             value = NotImplemented
         found[expression] = sha256(ascii(_describe(value)).encode()).hexdigest()[:16]
     return found
+
+
+def _source_of(module: str) -> str:
+    return content(Path(str(import_module(module).__file__)))
 
 
 class _Globals:
