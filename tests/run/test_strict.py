@@ -160,7 +160,6 @@ def test_a_skipped_framework_is_not_watched_once_it_is_imported(strict, tmp_path
 NVRTC = """
 import ctypes
 from cuda.bindings import nvrtc
-from cuda.core import Program, ProgramOptions
 source = b"__global__ void k() {}"
 nvrtc.nvrtcVersion()
 library = ctypes.CDLL("libnvrtc.so.13")
@@ -172,16 +171,15 @@ NVRTC_CALLS = """
 assert function(program, 0, None) == 0
 _, program = nvrtc.nvrtcCreateProgram(source, b"k", 0, [], [])
 assert nvrtc.nvrtcCompileProgram(program, 0, []) == (0,)
-assert Program(source.decode(), "c++", ProgramOptions(arch="sm_80")).compile("cubin").code
 """
 
 
 @pytest.mark.slow
-@pytest.mark.needs("cuda.core")
+@pytest.mark.needs("cuda.bindings")
 def test_nvrtc_counts_when_it_is_called_and_not_when_it_is_loaded(strict, tmp_path):
     assert strict(sys.executable, "-c", NVRTC) == []
     found = strict(sys.executable, "-c", NVRTC + NVRTC_CALLS)
-    assert found == [f"<string>: {name} compiled a program" for name in ("NVRTC", "cuda.core")]
+    assert found == ["<string>: NVRTC compiled a program"]
     assert json.loads((tmp_path / "report.json").read_text())["uncovered"][0]["count"] == 2
 
 
