@@ -256,8 +256,13 @@ class Store:
         self._abandon_blobs(file, successor)
 
     def _abandon_blobs(self, old: RecordFile, successor: Record) -> None:
-        """Backdate them, so that the next eviction takes those that no other record names."""
+        """Backdate them, so that the next eviction takes those that no other record names.
+
+        A damaged one goes at once. A build that is not repeatable would never replace it.
+        """
         for blob in set(old.record.blobs if old.record else ()) - set(successor.blobs):
+            if not self.has_blob(blob):
+                files.discard(self.blob_path(blob))
             with suppress(OSError):
                 os.utime(self.blob_path(blob), (0, 0))
 

@@ -60,8 +60,8 @@ def test_a_damaged_file_is_a_miss_until_it_is_put_again(cache):
     group.put(FILES)
     truncate(*cache.entries())
     assert group.get() is None
-    group.put(FILES)
-    assert contents(group.get()) == FILES
+    group.put(rebuilt := {**FILES, "add.cubin": b"another time"})
+    assert contents(group.get()) == rebuilt and cache.verify() == []
 
 
 def test_a_moved_store_and_a_layer_hit(root, tmp_path):
