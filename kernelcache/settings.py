@@ -155,8 +155,8 @@ def _paths(value: object, base: Path) -> tuple[Path, ...]:
 
 def _on_miss(value: object, base: Path) -> str:
     choice = str(value).strip().lower()
-    if choice not in ("build", "warn", "error"):
-        raise ValueError(f"{value!r} is not one of build, warn, error")
+    if choice not in ("build", "warn", "eager", "error"):
+        raise ValueError(f"{value!r} is not one of build, warn, eager, error")
     return choice
 
 

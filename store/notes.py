@@ -16,7 +16,7 @@ from kernelcache.store.files import Damaged
 _MAX_NOTE_BYTES = 64 * 1024**2
 # About 500 events; summing them takes under a millisecond.
 _FOLD_COUNTERS_AT = 16 * 1024
-_COUNT = rb"([a-z_.]+)=(\d{1,18})(?=\s)"
+_COUNT = rb"([a-z0-9_.]+)=(\d{1,18})(?=\s)"
 
 
 class LocalNotes:

@@ -137,8 +137,8 @@ class Action(Needs):
     """The variants that the caller has seen and does not want."""
     untracked: str | None = None
     """Why the parts are not the whole story. Such an action always misses, and is never stored."""
-    about: Mapping[str, str] = field(default_factory=dict)
-    """What went into an opaque part, such as shapes. It is not keyed, and explains a miss."""
+    about: Callable[[], Mapping[str, str]] = dict
+    """Gives what went into an opaque part, such as shapes. It is not keyed, and explains a miss."""
     counted: bool = True
     """False for what saves time and is no compile, such as a compiler's answers."""
     request: RequestId = field(init=False)

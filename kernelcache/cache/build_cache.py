@@ -42,8 +42,8 @@ log = logging.getLogger("kernelcache")
 
 T = TypeVar("T")
 
-# How many records a logged miss is compared with, to stay within some 50 ms.
-_RECORDS_COMPARED = 1000
+# How many records one miss reads to find the nearest. The next miss goes on from there.
+_RECORDS_COMPARED = 20_000
 
 
 @dataclass(eq=False)
@@ -110,9 +110,12 @@ class BuildCache:
             can_build = on_miss != "error" and not action.missing_tool
             # The remote is asked under the lock, so that ranks share one download.
             waits = (can_build or self.tiers.remote(action)) and not action.untracked
-            with self.lock(action) if waits else nullcontext():
+            with ExitStack() as held:
+                if waits:
+                    with journal.phase("waiting", action.label.backend, action.label.name):
+                        held.enter_context(self.lock(action))
                 if isinstance(found := _search(self.lookup, action, want), Miss):
-                    reason = self._missed(action, found, on_miss, time.monotonic() - started)
+                    reason = self._missed(action, found, on_miss, started)
                     with building.until_end(action.request) if action.counted else nullcontext():
                         yield Claim(self, action, found, reason)
                     return
@@ -167,17 +170,22 @@ class BuildCache:
 
     def put(self, action: Action, outputs: Outputs, seconds: float, reason: str = "") -> Hit:
         """Store a build's outputs. If the root cannot take them, the hit's `problem` says why."""
-        hit = None
+        hit, ended = None, time.time()
         try:
             hit = self._store(action, outputs, seconds)
             return hit
         finally:
-            self.built(action, seconds, hit, reason=reason)
+            self.built(action, seconds, hit, reason=reason, ended=ended)
 
-    def built(self, action: Action, seconds: float, hit: Hit | None = None, **more: str) -> None:
+    def built(self, action: Action, seconds: float, hit: Hit | None = None, **more: Any) -> None:
         """Tell of a build that has ended. `put` does so itself."""
         building.end(action.request)
         self._emit("build", action, hit, seconds=seconds, **more)
+
+    def left_uncompiled(self, action: Action) -> None:
+        """Tell that no build follows a miss."""
+        building.end(action.request)
+        self._emit("eager", action)
 
     def remember_untracked(self, action: Action, why: str | None) -> None:
         """So that its next miss can say why it was not stored."""
@@ -243,16 +251,16 @@ class BuildCache:
 
         return Explainer(self.tiers)
 
-    def _missed(self, action: Action, miss: Miss, on_miss: str, seconds: float) -> str:
+    def _missed(self, action: Action, miss: Miss, on_miss: str, started: float) -> str:
         """Returns the reason. Raises if `on_miss` forbids a build, or a tool for it is absent."""
         label, tool, reason = action.label, action.missing_tool, miss.reason
         logged = log.isEnabledFor(events.level_of("miss", action.kind, on_miss))
-        reported = action.kind == "kernel" and journal.paths()
+        reported = action.kind in ("kernel", "support") and journal.paths()
         if on_miss == "error" or tool or logged or reported:  # The full reason takes time.
             reason = self.reason(action, miss)
         untracked = action.kind == "kernel" and self.notes.read("untracked", action.request)
         cause = "untracked" if untracked else miss.category
-        self._emit("miss", action, cause=cause, reason=reason, seconds=seconds)
+        self._emit("miss", action, cause=cause, reason=reason, seconds=time.monotonic() - started)
         message = f"{label.name} ({label.target}) is not cached: {reason}"
         if on_miss == "error":
             raise CacheMiss(f"{message}; warm the cache first, or set on_miss to build")

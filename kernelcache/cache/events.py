@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
@@ -12,8 +13,9 @@ log = logging.getLogger("kernelcache")
 @dataclass(frozen=True)
 class Event:
     what: str
-    """`hit`, `miss`, `build`, `outside` for a compile that did not go through the cache, or
-    `remote_error` for a look-up or an upload that failed."""
+    """`hit`, `miss`, `build`, `outside` for a compile that did not go through the cache, `eager`
+    for a miss that then runs uncompiled, `remote_error` for a look-up or an upload that failed, or
+    `phase` for a span of time."""
     framework: str
     name: str
     _: KW_ONLY
@@ -22,7 +24,7 @@ class Event:
     """`kernel`; `support` for what kernels need; `step` for a part of a build; `note` for what
     saves time and is no compile."""
     cause: str = ""
-    """One word: where a hit came from, or the category of a miss."""
+    """One word: where a hit came from, the category of a miss, or the name of a phase."""
     reason: str = ""
     """Why it was not cached. For a compile outside, what to do about it."""
     seconds: float = 0
@@ -33,7 +35,10 @@ class Event:
     """The request and the key of the entry that was hit or built."""
     ended: float = field(default_factory=time.time)
     process: int = field(default_factory=os.getpid)
+    thread: int = field(default_factory=threading.get_native_id)
 
+
+PHASES = ("imports", "tracing", "compiling", "tuning", "fetching", "loading")
 
 Reader = Callable[[Event], None]
 
@@ -43,7 +48,7 @@ def level_of(what: str, kind: str, on_miss: str) -> int:
     if kind != "kernel":
         return logging.DEBUG
     # With `error`, a miss is raised instead.
-    unwanted = on_miss != "build" if what == "outside" else on_miss == "warn"
+    unwanted = on_miss != "build" if what == "outside" else on_miss in ("warn", "eager")
     return logging.WARNING if unwanted else logging.INFO
 
 
@@ -51,6 +56,8 @@ def write_to_log(on_miss: str, event: Event) -> None:
     level = level_of(event.what, event.kind, on_miss)
     if event.what == "miss" and on_miss != "error":
         log.log(level, "%s (%s) is not cached: %s", event.name, event.target, event.reason)
+    elif event.what == "eager":
+        log.log(level, "%s runs uncompiled, since on_miss is eager", event.name)
     elif event.what == "outside":
         message = "%s compiled outside kernelcache: %s; %s"
         log.log(level, message, event.framework, event.name, event.reason)

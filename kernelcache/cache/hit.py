@@ -87,6 +87,7 @@ def store_outputs(
         "commands": outputs.commands,
         "log": outputs.log[:_KEPT_LOG_CHARACTERS],
     }
+    about = action.about()
     record = Record(
         key=key_of(action.request, action.toolchain, action.abi, inputs),
         request=action.request,
@@ -96,7 +97,7 @@ def store_outputs(
         inputs=inputs,
         files={name: store.put_chunks(files.chunks_of(p), p.suffix) for name, p in paths.items()},
         details=store.put_bytes(json.dumps(details).encode(), ".json"),
-        metadata={**library.metadata, **({ABOUT: dict(action.about)} if action.about else {})},
+        metadata={**library.metadata, **({ABOUT: dict(about)} if about else {})},
         seconds=round(seconds, 3),
         created=round(time.time(), 3),
         **asdict(action.label),

@@ -5,8 +5,10 @@ A process appends each line as the event happens, so a signal that kills it lose
 
 import json
 import os
+import sys
+import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kernelcache.cache.events import Event
@@ -16,7 +18,9 @@ VARIABLE = "KERNELCACHE_JOURNAL"
 
 
 def paths() -> list[str]:
-    return list(filter(None, os.environ.get(VARIABLE, "").split(os.pathsep)))
+    """Those in the environment, or else those that were there when the process started."""
+    named = list(filter(None, os.environ.get(VARIABLE, "").split(os.pathsep)))
+    return named or getattr(sys, "kernelcache_journals", [])
 
 
 def write(event: Event) -> None:
@@ -27,6 +31,18 @@ def write(event: Event) -> None:
                 if file.write(line) == len(line):
                     continue
             os.unlink(path)  # This needs no space, and tells `run` that events are missing.
+
+
+@contextmanager
+def phase(phase: str, framework: str, name: str) -> Iterator[None]:
+    """Say how this thread spends the time of a block, for `run --report` and `run --trace`."""
+    started = time.monotonic()
+    try:
+        yield
+    finally:
+        if paths():
+            seconds = time.monotonic() - started
+            write(Event("phase", framework, name, kind="note", cause=phase, seconds=seconds))
 
 
 def read(path: Path) -> Iterator[Event]:

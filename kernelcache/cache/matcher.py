@@ -15,9 +15,11 @@ from kernelcache.store.files import Damaged
 from kernelcache.store.inputs import InputSet
 from kernelcache.store.records import LIBRARY, Blob, Record
 
-_HASH = r"[0-9a-f]{16,}"
+HASH = r"[0-9a-f]{16,}"
 # From the variant that came closest to fitting to the one that was furthest off.
-_CLOSENESS = ("damaged", "input", "toolchain", "machine", "outdated", "new")
+_CLOSENESS = ("damaged", "untrusted", "input", "toolchain", "machine", "outdated", "new")
+CAUSES = (*_CLOSENESS, "remote", "untracked")
+"""Every category of a miss."""
 
 
 def closest(misses: list[Miss]) -> Miss:
@@ -55,7 +57,7 @@ class Matcher:
         if why := action.refused.get(record.files[LIBRARY].name):
             return Miss("machine", f"the stored binary cannot be used: {why}")
         if why := self._objection(record):
-            return Miss("machine", f"the stored entry is not trusted: {why}")
+            return Miss("untrusted", f"the stored entry is not trusted: {why}")
         try:
             if action.missing_tool is None and (why := older_kernels.fault(record, store)):
                 return Miss("toolchain", why)
@@ -132,9 +134,9 @@ def describe_change(name: str, old: str, new: str) -> str:
     """Such as "flags: -O2 became -O3"."""
     if name == "recipe" and old and new:
         return f"another release of kernelcache built it (build recipe {old}, now {new})"
-    if old and new and re.search(_HASH, old) and re.search(_HASH, new):
+    if old and new and re.search(HASH, old) and re.search(HASH, new):
         return f"{name} changed"
-    if not (old and new) and re.fullmatch(_HASH, old or new):
+    if not (old and new) and re.fullmatch(HASH, old or new):
         return f"{name} was {'removed' if old else 'added'}"
     old_words, new_words = split_words(old), split_words(new)
     gone = " ".join(word for word in old_words if word not in new_words)

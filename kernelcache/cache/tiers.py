@@ -11,6 +11,7 @@ from kernelcache.base.forks import cached_property
 from kernelcache.base.hashes import digest
 from kernelcache.base.messages import Warnings, suggest
 from kernelcache.base.stamps import Stamps
+from kernelcache.cache import journal
 from kernelcache.cache.action import Action
 from kernelcache.cache.events import Event, Reader
 from kernelcache.cache.hit import NEW, Hit, Miss
@@ -99,7 +100,11 @@ class Tiers:
 
             with Scratch() as scratch:  # For the lists of inputs, which matching has to read.
                 theirs = self._find_remotely(remote, action, Store(scratch.path), download=False)
-        return theirs if isinstance(theirs, Hit) or found == NEW else found
+        if isinstance(theirs, Hit) or found == NEW:
+            return theirs
+        if theirs.category in ("remote", "untrusted"):  # It may hold the variant that fits.
+            return Miss(theirs.category, f"{found.reason}; {theirs.reason}")
+        return found
 
     def find_locally(self, action: Action) -> Hit | Miss:
         misses = []
@@ -190,7 +195,8 @@ class Tiers:
 
         if why := self.distrust(self.root):
             raise StoreError(f"cannot pull: {why}")
-        with build_lock(self.root, digest({"pull": tag or ""}), f"the tag {tag}"):
+        lock = build_lock(self.root, digest({"pull": tag or ""}), f"the tag {tag}")
+        with journal.phase("fetching", "", f"the tag {tag}"), lock:
             return sets.pull(self.client, list(self.local()), tag, self.notes, keep_tag=keep_tag)
 
     def was_prefetched(self, hit: Hit) -> bool:
@@ -224,7 +230,7 @@ class Tiers:
         try:
             found = self._find_remotely(remote, action, self.temporary)
         except (OSError, StoreError) as error:
-            return Miss("new", remote.complain(f"there is nowhere to download to: {error}"))
+            return Miss("remote", remote.complain(f"there is nowhere to download to: {error}"))
         return replace(found, problem=problem) if isinstance(found, Hit) else found
 
     def _find_remotely(
@@ -238,14 +244,18 @@ class Tiers:
             if isinstance(found, Hit):
                 for blob in found.record.blobs:  # The matcher asks only for what it needs.
                     view.check_blob(blob)
+            elif found.category == "damaged" and view.has_refused:
+                return Miss("untrusted", found.reason)
             return found
 
-        found = remote.read(store, search, download=download)
+        with journal.phase("fetching", action.label.backend, action.label.name):
+            found = remote.read(store, search, download=download)
         if isinstance(found, Hit):
             return replace(found, store=store, origin="remote")
         if isinstance(found, str):
-            return Miss("new", found)
-        if found.category == "damaged":
+            return Miss("remote", found)
+        if found.category in ("damaged", "untrusted"):
             cause = found.reason.removeprefix("damaged: ")
-            return Miss("new", remote.complain(f"{action.label.name}: {cause}"))
+            category = "untrusted" if found.category == "untrusted" else "remote"
+            return Miss(category, remote.complain(f"{action.label.name}: {cause}"))
         return found if found == NEW else Miss(found.category, f"in {remote.name}: {found.reason}")

@@ -1,6 +1,7 @@
 """`run`: a command, with every framework's kernels kept in our store."""
 
 import sys
+from os.path import realpath
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -34,6 +35,10 @@ def run(
         str | None,
         typer.Option(metavar="FILE", help="Write what hit and compiled as JSON; - prints a table."),
     ] = None,
+    trace: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Write a timeline of all processes, for Perfetto."),
+    ] = None,
     tag: Annotated[
         str | None,
         typer.Option(
@@ -59,6 +64,8 @@ def run(
     """Run a program with its frameworks' kernels in this cache."""
     if report == "--":
         raise typer.BadParameter("give it a file, or - for a table", param_hint="--report")
+    if trace in ("-", "--") or (trace and report and realpath(trace) == realpath(report)):
+        raise typer.BadParameter("give it a file of its own", param_hint="--trace")
     if allow and not strict:
         raise typer.BadParameter("it needs --strict", param_hint="--allow")
     from kernelcache.run.command import run as run_command
@@ -67,13 +74,14 @@ def run(
 
     cache = open_cache(context, tag=tag)  # A bad setting shows now, not at the first kernel.
     try:
-        file = None if report is None or report == "-" else ReportFile(report)
+        asked = {"report": None if report == "-" else report, "trace": trace}
+        files = [ReportFile(path, kind) for kind, path in asked.items() if path is not None]
         status, result, complaints = run_command(
             cache,
             command,
             skip=skip or (),
             folders=folder or (),
-            watched=report is not None,
+            watched=report is not None or trace is not None,
             strict=strict,
             allowed=allow or (),
             until=until,
@@ -81,9 +89,9 @@ def run(
         )
     except SpecError as error:
         raise typer.BadParameter(str(error)) from None
-    if file:
+    for file in files:
         file.write(result)
-    elif report:
+    if report == "-":
         _print_table(result)
     if complaints:
         heading = "kernelcache: error: --strict is set, and the command compiled, or may have:"
@@ -97,6 +105,18 @@ def _print_table(report: "Report") -> None:
         for name, tally in report.frameworks.items()
     ]
     print_table(("FRAMEWORK", "HITS", "MISSES", "BUILDS"), rows)
+    if eager := sum(tally.eager for tally in report.frameworks.values()):
+        say(f"Of the misses, {eager} ran uncompiled.")
+    phases = report.timeline.seconds().items()
+    say(f"Seconds: {', '.join(f'{phase} {seconds:.1f}' for phase, seconds in phases)}")
+    if (bytecode := report.bytecode())["advice"]:
+        say(
+            "Python compiled modules that have no .pyc file for {seconds:.1f} s; {advice}".format(
+                **bytecode
+            )
+        )
+    if reasons := report.reasons():
+        say("\n  ".join(["Not cached:", *reasons]))
     if lines := report.uncovered():
         say("\n  ".join(["Compiled outside the cache:", *lines]))
     else:

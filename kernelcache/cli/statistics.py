@@ -8,14 +8,14 @@ from typing import Annotated, Any
 import typer
 
 from kernelcache.base.quantities import format_duration, format_size
-from kernelcache.cache.counters import summarize
+from kernelcache.cache.counters import label_of, summarize
+from kernelcache.cache.matcher import CAUSES
 from kernelcache.cli import options, output
 from kernelcache.store import work_folders
 from kernelcache.store.notes import LocalNotes
 from kernelcache.store.records import Record
 
 _TIERS = ("memory", "disk", "remote")
-_REASONS = ("new", "input", "toolchain", "machine", "damaged", "outdated", "untracked")
 
 
 def stats(
@@ -49,7 +49,10 @@ def stats(
     if as_json:
         output.print_json(report)
     elif prometheus:
-        print(_metrics(report, (backend for _, backend in cache.planner.pairs())), end="")
+        from kernelcache.integrations.registry import framework_names
+
+        backends = {backend for _, backend in cache.planner.pairs()}
+        print(_metrics(report, sorted(backends | framework_names())), end="")
     else:
         output.say("\n".join(output.fields(_in_words(report))))
 
@@ -78,6 +81,7 @@ def _in_words(report: dict[str, Any]) -> dict[str, str]:
         "working folders": format_size(report["working_size"]),
         "hits": ", ".join(f"{report[f'{tier}_hits']:,} {tier}" for tier in _TIERS),
         "misses": f"{report['misses']:,}{_breakdown(report['misses_by_reason'])}",
+        **({"run uncompiled": f"{report['eager']:,}"} if report["eager"] else {}),
         "remote errors": f"{report['remote_errors']:,}",
         "builds": f"{report['builds']:,} in {format_duration(report['build_seconds'])}",
         "compile time saved": format_duration(report["saved_seconds"]),
@@ -88,7 +92,7 @@ def _breakdown(counts: dict[str, int]) -> str:
     return f" ({', '.join(f'{n:,} {name}' for name, n in counts.items())})" if counts else ""
 
 
-def _metrics(report: dict[str, Any], backends: Iterable[str]) -> str:
+def _metrics(report: dict[str, Any], backends: list[str]) -> str:
     """Each series is there from zero, so that `increase()` sees its first step."""
     from prometheus_client import Metric, generate_latest
 
@@ -97,8 +101,9 @@ def _metrics(report: dict[str, Any], backends: Iterable[str]) -> str:
     def add(name: str, meaning: str, values: Any, by: str = "", **labels: str) -> None:
         name, kind = f"kernelcache_{name}", "counter" if name.endswith("_total") else "gauge"
         families.append(family := Metric(name.removesuffix("_total"), meaning, kind))
-        for text, value in values.items() if by else [("", values)]:
-            family.add_sample(name, labels | ({by: output.printable(text)} if by else {}), value)
+        for key, value in values.items() if by else [((), values)]:
+            texts = map(output.printable, [key] if isinstance(key, str) else key)
+            family.add_sample(name, labels | dict(zip(by.split(), texts, strict=True)), value)
 
     where = "remote" if "remote" in report else "local"
     entries = dict.fromkeys(backends, 0) | report["entries_by_backend"]
@@ -106,13 +111,18 @@ def _metrics(report: dict[str, Any], backends: Iterable[str]) -> str:
     add("size_bytes", "Size of all entries and working folders.", report["size"], store=where)
     if where == "local":
         hits = {tier: report[f"{tier}_hits"] for tier in _TIERS}
-        misses = dict.fromkeys(_REASONS, 0) | report["misses_by_reason"]
+        counted = report["misses_by_framework"]
+        frameworks = sorted({*map(label_of, entries), *counted})
+        misses = {(framework, cause): 0 for framework in frameworks for cause in CAUSES}
+        misses |= {(name, cause): n for name in counted for cause, n in counted[name].items()}
         add("working_size_bytes", "Size of the working folders.", report["working_size"])
         add("max_size_bytes", "The limit on the cache's size.", report["max_size"])
         add("hits_total", "Loads that needed no build.", hits, "tier")
-        add("misses_total", "Look-ups that found nothing.", misses, "reason")
+        add("misses_total", "Look-ups that found nothing.", misses, "framework reason")
+        add("eager_total", "Graphs that missed and ran uncompiled.", report["eager"])
         add("remote_errors_total", "Look-ups and uploads that failed.", report["remote_errors"])
         add("builds_total", "Kernels built.", report["builds"])
+        add("support_builds_total", "Builds of what kernels need.", report["support_builds"])
         add("build_seconds_total", "Time spent building.", report["build_seconds"])
         add("saved_seconds_total", "Build time that hits saved.", report["saved_seconds"])
     return generate_latest(SimpleNamespace(collect=lambda: families)).decode()

@@ -2,6 +2,7 @@
 
 from kernelcache.adapters.machine import this_machine
 from kernelcache.base.hashes import digest
+from kernelcache.cache.journal import phase
 from kernelcache.integrations.compilers import Tools, find_tools, identify_compiler
 from kernelcache.integrations.fingerprints import Unkeyable, fingerprint, is_installed
 from kernelcache.integrations.groups import Cache, FileGroup, compiled_outside
@@ -25,6 +26,7 @@ __all__ = [
     "identify_compiler",
     "install",
     "is_installed",
+    "phase",
     "this_machine",
     "working_folder",
 ]

@@ -1,5 +1,6 @@
 """`FileGroup`: files that a framework built, stored under the framework's own key."""
 
+import functools
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -56,7 +57,7 @@ class FileGroup:
         headers: Headers | None = None,
         pickles: bool = False,
         kind: str = "kernel",
-        about: Mapping[str, object] = _NONE,
+        about: Mapping[str, object] | Callable[[], Mapping[str, object]] = _NONE,
         cache: Cache = None,
     ) -> None:
         given = key if isinstance(key, Mapping) else {"key": key} if key else {}
@@ -94,7 +95,7 @@ class FileGroup:
             **vars(needs),
             label=Label(self.name, target, framework, "support" if kind == "note" else kind),
             parts=parts | own,
-            about={topic: str(value) for topic, value in about.items()},
+            about=functools.cache(lambda: _as_text(about() if callable(about) else about)),
             untracked=headers.untracked if headers else None,
             counted=kind != "note",
         )
@@ -128,6 +129,13 @@ class FileGroup:
         missed = self._missed
         return self._builds.reason(missed.action, missed.miss) if missed else None
 
+    def skip_build(self) -> bool:
+        """After a miss, for code that can run uncompiled: whether it must. It is then counted."""
+        if skips := self._builds.settings.on_miss == "eager":
+            self._missed = None
+            self._builds.left_uncompiled(self._action)
+        return skips
+
     def copy_to(self, folder: PathName) -> bool:
         """Write the files below `folder`, with their names and executable bits. False on a miss."""
         with self.claim() as files:
@@ -151,19 +159,20 @@ class FileGroup:
         """
         builds, action, missed = self._builds, self._action, self._missed
         self._missed = None
-        seconds, reason = (time.monotonic() - missed.started, missed.reason) if missed else (0, "")
+        started, reason = (missed.started, missed.reason) if missed else (time.monotonic(), "")
         abi = {n: v for n, v in action.abi.items() if machine is None or n not in self._facts}
         abi |= {**(machine or {}), **({_VARIANT: variant} if variant else {})}
         label = replace(action.label, name=self.name, target=self.target)
         action = replace(action, label=label, abi=abi)
         if action.untracked and not files:
             builds.remember_untracked(action, action.untracked)
-            builds.built(action, seconds, reason=reason)
+            builds.built(action, time.monotonic() - started, reason=reason)
             return Files()
         try:
             with Scratch() as scratch:
                 library = as_library(files, scratch.path, pickles=self._pickles)
                 outputs = Outputs(library, self._inputs(inputs))
+                seconds = time.monotonic() - started if missed else 0
                 hit = builds.put(action, outputs, seconds, reason)
                 with suppress(Damaged):
                     return named(hit, builds.paths(hit, held=self._open_claims > 0))
@@ -204,6 +213,7 @@ class FileGroup:
                 stack.close()
             else:  # Until `put`, an edit to an input spoils the build.
                 self._missed = found or Claim(builds, action)
+                action.about()  # Before the compile changes what it reads.
                 self._recorder = self._recorder or self._new_recorder()
             self._open_claims += 1
             try:
@@ -225,6 +235,10 @@ class FileGroup:
                 raise SpecError(f"the input {os.fspath(path)} is not a file")
             recorder.reported(str(Path(path).absolute()), ())
         return recorder.finish()
+
+
+def _as_text(facts: Mapping[str, object]) -> dict[str, str]:
+    return {topic: str(value) for topic, value in facts.items()}
 
 
 def compiled_outside(framework: str, what: str, advice: str, cache: Cache = None) -> None:

@@ -66,7 +66,7 @@ def child_variables(environ: Mapping[str, str], skip: Iterable[str]) -> dict[str
     valid = {*(row[0] for row in rows), deepgemm.NAME, PROCESS_WATCH}
     if unknown := sorted(skipped - valid):
         raise SpecError(f"cannot skip {unknown[0]!r}{suggest(unknown[0], valid)}")
-    warns = environ.get(variable("on_miss"), "").strip().lower() in ("warn", "error")
+    warns = environ.get(variable("on_miss"), "").strip().lower() not in ("", "build")
     if warns or environ.get(journal.VARIABLE):
         from kernelcache.integrations.known_folders import KNOWN, notice
 
@@ -95,6 +95,16 @@ def integrations() -> list[tuple[str, str, str]]:
         found = [row for row in found if row[0] != point.name]
         found.append((point.name, point.name, f"{point.module}:{point.attr or 'attach'}"))
     return found
+
+
+def framework_names() -> set[str]:
+    """Each name under which a hit or a miss may be counted, but for our own backends."""
+    from kernelcache.integrations.known_folders import KNOWN
+    from kernelcache.launcher.request import BACKEND
+
+    names = {row[0] for row in integrations()}
+    own = {name for name in names if "_" not in name or name.partition("_")[0] not in names}
+    return own | {BACKEND, *(folder.framework for folder in KNOWN.values())}
 
 
 def attach(name: str, function: str, module: ModuleType) -> tuple[str, str] | None:

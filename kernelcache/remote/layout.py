@@ -119,8 +119,9 @@ class Remote:
 
     def forget_sample(self, record: Record) -> None:
         with suppress(Damaged):
-            if (sample := self.sample(record.kind, record.name)) and sample.key == record.key:
-                self.transport.delete(_sample_path(record.kind, record.name))
+            for name in _sample_names(record):
+                if (sample := self.sample(record.kind, name)) and sample.key == record.key:
+                    self.transport.delete(_sample_path(record.kind, name))
 
     def holds(
         self, record: Record, key: SecretKey | None, *, refresh: bool = False, sources: bool = False
@@ -179,7 +180,8 @@ class Remote:
         at_once(put_if_lost, record.blobs)
         if record.backend != TAG:
             with suppress(Unreachable):
-                self._write_once(_sample_path(record.kind, record.name), data)
+                for known_as in _sample_names(record):
+                    self._write_once(_sample_path(record.kind, known_as), data)
 
     def write_index(self, request: RequestId, name: str | None = None) -> None:
         """Write the index with `name` first, then look again, and repeat until it lacks no record.
@@ -277,6 +279,10 @@ def _summary_path(request: RequestId) -> str:
     return f"v1/summaries/{request}.json"
 
 
-def _sample_path(kind: str, name: str) -> str:
+def _sample_names(record: Record) -> set[str]:
     """A graph's name ends with its arguments' shapes, which may be just what differs."""
-    return f"v1/samples/{digest({kind: name.partition('(')[0]})}.json"
+    return {record.name, record.name.partition("(")[0]}
+
+
+def _sample_path(kind: str, name: str) -> str:
+    return f"v1/samples/{digest({kind: name})}.json"

@@ -25,6 +25,7 @@ class ReadThrough(Store):
     ) -> None:
         super().__init__(local.root, local.top)
         self.use_summary = True
+        self.has_refused = False
         self._local = local
         self._remote = remote
         self._policy = policy
@@ -55,6 +56,7 @@ class ReadThrough(Store):
                 raise opened
             record = self._policy.admit(opened)
         except (Damaged, Refused) as error:
+            self.has_refused |= isinstance(error, Refused)
             return RecordFile(name, 0, 0, None, str(error))
         if (size := sum(blob.size for blob in record.blobs)) > self._max_size:
             return RecordFile(name, 0, 0, None, f"its {format_size(size)} are over max_size")

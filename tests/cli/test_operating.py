@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from kernelcache.base.quantities import parse_age, parse_size
+from kernelcache.integrations import FileGroup
 from tests.support import cli, cli_json, environment, value_spec
 from tests.support.shipping import names, open_cache, use
 
@@ -69,10 +70,17 @@ def test_sixty_columns_are_enough(root, command):
 
 def test_stats_for_prometheus(root):
     use(root, None, "a"), use(root, None, "a")
+    FileGroup("My-JIT2", "a", cache=open_cache(root, None)).get()
+    with open(root / "v1/local/counters", "a") as totals:
+        totals.write("miss.new=3 built_ms=0\n")  # As release 0.2 counted.
     lines = cli("stats", "--prometheus").stdout.splitlines()
     assert set(lines) >= {
         'kernelcache_hits_total{tier="disk"} 1.0',
-        'kernelcache_misses_total{reason="damaged"} 0.0',
+        'kernelcache_misses_total{framework="jax",reason="untrusted"} 0.0',
+        'kernelcache_misses_total{framework="unknown",reason="new"} 3.0',
+        'kernelcache_misses_total{framework="my_jit2",reason="new"} 1.0',
+        "kernelcache_eager_total 0.0",
+        "kernelcache_support_builds_total 0.0",
         'kernelcache_entries{backend="nvrtc",store="local"} 0.0',
         "kernelcache_builds_total 1.0",
     }

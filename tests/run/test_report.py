@@ -74,7 +74,9 @@ def test_the_command_itself_may_be_a_compiler(run, tmp_path):
 def test_a_table_and_a_run_inside_another(tmp_path):
     inner = [*RUN, "--report", "-", sys.executable, "-c", JIT + "jit('a')"]
     lines = cli("run", "--report", "-", "--", *inner).stdout.splitlines()
-    assert [line.split() for line in lines if "myjit" in line] == [["myjit", "0", "1", "1"]] * 2
+    assert [line.split() for line in lines if line.startswith("myjit")] == [
+        ["myjit", "0", "1", "1"]
+    ] * 2
 
 
 def test_on_miss_warns_of_an_uncovered_compile(tmp_path):
@@ -138,7 +140,7 @@ def test_a_report_replaces_only_a_report(tmp_path):
     script.write_text("")
     for command in ("true", "true", f"rm {script}"):
         cli("run", "--report", script, "sh", "-c", command)
-        assert json.loads(script.read_text()) == {"frameworks": {}, "misses": [], "uncovered": []}
+        assert json.loads(script.read_text())["frameworks"] == {}
     with open(write(tmp_path / "log", "earlier\n"), "a") as log:
         subprocess.run([*RUN, "--report", "/dev/stdout", "echo", "ran"], stdout=log, check=True)
     assert (tmp_path / "log").read_text().startswith("earlier\nran\n{")

@@ -99,6 +99,12 @@ class _Backend:
             target=f"cuda:sm_{given['arch'] or self._compiler._get_arch()}",
             toolchain=tools.identity if tools else {},
             headers=headers,
+            about=lambda: {
+                "CuPy": import_module("cupy._version").__version__,
+                "the kernel's code": sha256(given["source"].encode()).hexdigest(),
+                "the compiler": given["backend"],
+                "else NVRTC's release, or CuPy's headers": key["key"],
+            },
             cache=self._cache,
         )
         if tools is None:

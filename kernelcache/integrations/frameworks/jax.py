@@ -1,16 +1,18 @@
 """JAX's persistent compilation cache: one entry for each executable, however quick its compile."""
 
 import copy
+import hashlib
 import os
 import re
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from contextvars import ContextVar
 from importlib import import_module
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from kernelcache.errors import StoreError
-from kernelcache.integrations import Cache, FileGroup, compiled_outside, this_machine
+from kernelcache.integrations import Cache, FileGroup, compiled_outside, phase, this_machine
 from kernelcache.integrations.patches import (
     Scope,
     arguments,
@@ -29,6 +31,24 @@ _WRITTEN = "cache_key compile_time_secs module_name backend executable"
 _PATH_OPTIONS = ("xla_gpu_per_fusion_autotune_cache_dir", "xla_gpu_kernel_cache_file")
 _SETTINGS = ("enable_pgle", "compilation_cache_expect_pgle", "share_binary_between_hosts")
 _TUNING_ALONE = re.compile(r"--xla_gpu_shard_autotuning=(false|0)\b", re.IGNORECASE)
+# The settings that shape a computation or its compile, for the reason of a miss.
+_TOLD = re.compile(
+    r"jax_(enable_x64|default_(matmul_precision|prng_impl|dtype_bits)|threefry_.*|use_shardy_.*"
+    r"|.*optimization.*|.*_effort|memory_fitting_.*|compilation_cache_include_metadata_in_key)"
+)
+# The parts of JAX's key, by the names that it logs them under.
+_PARTS = {
+    "computation": "the function, or a constant that it reads",
+    "backend version": "the release of the backend or of CUDA",
+    "XLA flags": "XLA's flags in LIBTPU_INIT_ARGS or the command line",
+    "compile_options": "the compiler's options or the sharding",
+    "accelerator_config": "the model or the topology of the devices",
+    "compression": "whether zstandard is installed",
+}
+
+_is_tracing: ContextVar[bool] = ContextVar("kernelcache_tracing", default=False)
+_hashers: ContextVar[dict[str, Any]] = ContextVar("kernelcache_jax")
+"""For the key that JAX last made: the function that hashes each part."""
 
 
 def attach(compiler: ModuleType, cache: Cache) -> None:
@@ -58,6 +78,7 @@ def attach(compiler: ModuleType, cache: Cache) -> None:
 
     def get_cache_key(*args: Any, **kwargs: Any) -> Any:
         given = arguments(own_key, *args, **kwargs)
+        _hashers.set({})
         if scope.current and not _why_together(compiler, given["backend"]):
             given["compile_options"] = _without_paths(given["compile_options"])
         return own_key(**given)
@@ -67,6 +88,7 @@ def attach(compiler: ModuleType, cache: Cache) -> None:
         given = arguments(read, *args, **kwargs)
         if (call := scope.current) and not _why_together(compiler, backend := given["backend"]):
             computation, on_cpu = call.arguments["computation"], backend.platform == "cpu"
+            hashers, options = _hashers.get({}), call.arguments.get("compile_options")
             group = FileGroup(
                 "jax",
                 given["cache_key"],
@@ -74,7 +96,7 @@ def attach(compiler: ModuleType, cache: Cache) -> None:
                 target=backend.platform,
                 native=on_cpu,
                 machine=this_machine("cores") if on_cpu else {},  # XLA splits loops among them.
-                about=_describe(computation, backend) | {"JAX's release": release},
+                about=lambda: _describe(computation, backend, options, hashers),
                 cache=cache,
             )
             if call.arguments["host_callbacks"] and "host_callbacks" not in parameters_of(read):
@@ -82,7 +104,8 @@ def attach(compiler: ModuleType, cache: Cache) -> None:
             if _partitions_itself(computation):
                 group.refuse("JAX's key does not cover the functions of a custom_partitioning")
             scope.claim(group)
-        return read(*args, **kwargs)
+        with phase("loading", "jax", given["module_name"]):
+            return read(*args, **kwargs)
 
     def cache_write(*args: Any, **kwargs: Any) -> None:
         """JAX would pass over quick compiles, and those of every process but the first."""
@@ -105,6 +128,36 @@ def attach(compiler: ModuleType, cache: Cache) -> None:
     replace_function("jax", read, cache_read)
     replace_function("jax", write, cache_write)
     replace_function("jax", build, scope.wrap(build))
+    _observe()
+
+
+def _observe() -> None:
+    """Only for reports and reasons, so a release that lacks these names is cached all the same."""
+    keys, dispatch = map(import_module, ("jax._src.cache_key", "jax._src.dispatch"))
+    if log_part := getattr(keys, "_log_cache_key_hash", None):
+
+        def note_part(*args: Any, **kwargs: Any) -> Any:
+            given = arguments(log_part, *args, **kwargs)
+            _hashers.get({})[given.get("last_serialized", "")] = given.get("hashfn")
+            return log_part(*args, **kwargs)
+
+        replace_function("jax", log_part, note_part)
+    if timer := getattr(dispatch, "LogElapsedTimeContextManager", None):
+
+        class Timer(timer):  # type: ignore[misc, valid-type]
+            def __enter__(self) -> Any:
+                self.span = ExitStack()
+                # Tracing, or lowering. One trace holds those of thousands of small functions.
+                if "jaxpr" in str(getattr(self, "event", "")) and not _is_tracing.get():
+                    self.span.callback(_is_tracing.reset, _is_tracing.set(True))
+                    self.span.enter_context(phase("tracing", "jax", str(self.fun_name)))
+                return super().__enter__()
+
+            def __exit__(self, *error: object) -> Any:
+                with self.span:
+                    return super().__exit__(*error)
+
+        setattr(dispatch, "log_elapsed_time", Timer)  # noqa: B010 - mypy knows no such attribute.
 
 
 def _why_together(compiler: ModuleType, backend: Any) -> str | None:
@@ -118,13 +171,28 @@ def _why_together(compiler: ModuleType, backend: Any) -> str | None:
     return None
 
 
-def _describe(computation: Any, backend: Any) -> dict[str, str]:
+def _describe(computation: Any, backend: Any, options: Any, hashers: Any) -> dict[str, object]:
     main = next((part for part in computation.body.operations if hasattr(part, "arguments")), None)
-    return {
-        "input shapes": " ".join(str(argument.type) for argument in main.arguments) if main else "",
+    types = [
+        str(argument.type).removeprefix("tensor<") for argument in getattr(main, "arguments", ())
+    ]
+    inputs = [each.removesuffix(">").split("x") for each in types]
+    settings = sys.modules["jax._src.config"].config.values
+    about: dict[str, object] = {
+        "input shapes": ", ".join(f"[{', '.join(filter(str.isdigit, each))}]" for each in inputs),
+        "input dtypes": ", ".join(dict.fromkeys(re.sub(r"^(\d+x)*|>$", "", t) for t in types)),
         "XLA_FLAGS": os.environ.get("XLA_FLAGS", ""),
         "devices": f"{backend.device_count()} of {backend.local_devices()[0].device_kind}",
+        "JAX's release": sys.modules["jax.version"].__version__,
+        "jaxlib's release": sys.modules["jaxlib.version"].__version__,
+        **{f"setting {name}": value for name, value in settings.items() if _TOLD.fullmatch(name)},
+        **{f"option {name}": value for name, value in getattr(options, "env_option_overrides", ())},
     }
+    for part, feed in hashers.items():
+        if feed:
+            feed(hashed := hashlib.sha256())
+            about[f"else {_PARTS.get(part, part)}"] = hashed.hexdigest()[:16]
+    return about
 
 
 def _partitions_itself(computation: Any) -> bool:

@@ -209,12 +209,26 @@ class _Stored:
             target=f"cuda:{target.attrs.get('arch', '')}" if kind == "cuda" else "cpu",
             toolchain=tools.identity if tools else None,
             headers=headers,
+            about=lambda: _about(options),
             cache=self._store,
         )
         for callback in _CALLBACKS:
             if import_module("tvm_ffi").get_global_func(callback, allow_missing=True):
                 group.refuse(f"no key covers the function that is registered as {callback}")
         return group
+
+
+def _about(options: dict[str, Any]) -> dict[str, object]:
+    function = options["func"]
+    buffers = list(getattr(function, "buffer_map", {}).values())
+    return {
+        "TileLang": import_module("tilelang").__version__,
+        "input shapes": ", ".join(f"[{', '.join(map(str, each.shape))}]" for each in buffers),
+        "input dtypes": ", ".join(dict.fromkeys(str(each.dtype) for each in buffers)),
+        "out_idx": options.get("out_idx"),
+        **{f"setting {name}": value for name, value in (options.get("pass_configs") or {}).items()},
+        "else the kernel's code, its target, or a value that it reads": options["key"],
+    }
 
 
 def _headers(kind: str, options: dict[str, Any]) -> Headers:

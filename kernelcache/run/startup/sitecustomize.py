@@ -22,11 +22,15 @@ def _load(file: str) -> "Any":
 
 
 def _start(hook: "Any") -> None:
-    warn = os.environ.get("KERNELCACHE_ON_MISS", "").strip().lower() in ("warn", "error")
+    warn = os.environ.get("KERNELCACHE_ON_MISS", "").strip().lower() not in ("", "build")
     if not hook.compiles and (warn or os.environ.get("KERNELCACHE_JOURNAL")):
         compiles = _load("compile_watch.py")
         hook.compiles = compiles.Watcher(hook.when_imported)
-        notes = [f"{path}.code" for path in compiles.journals()]
+        journals = compiles.journals()
+        if journals:
+            vars(sys)["kernelcache_journals"] = journals  # The program may clear its environment.
+            _load("import_clock.py").watch(lambda line: compiles.append(journals, line))
+        notes = [f"{path}.code" for path in journals]
         if hasattr(sys, "addaudithook") and any(map(os.path.exists, notes)):
             _load("code_watch.py").watch(lambda note: compiles.append(notes, note))
     if warn:

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -11,9 +12,9 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import Any
 
-from kernelcache.integrations import Cache, FileGroup
+from kernelcache.integrations import Cache, FileGroup, digest
 from kernelcache.integrations.frameworks.triton.values import Values
-from kernelcache.integrations.patches import Scope
+from kernelcache.integrations.patches import Call, Scope
 
 scope = Scope()
 
@@ -67,7 +68,8 @@ class Manager:
 
     def _group(self, kind: str, filename: str) -> FileGroup:
         if (key := f"{self.key} {kind} {filename}") not in self._groups:
-            given = scope.current.arguments if scope.current and kind == "group" else {}
+            call = scope.current
+            given = call.arguments if call and kind == "group" else {}
             values, on_host = values_of(given), filename.endswith(".so")
             self._groups[key] = FileGroup(
                 "triton",
@@ -75,7 +77,7 @@ class Manager:
                 name=filename.partition(".")[0] if on_host else filename.removesuffix(".json"),
                 target="cpu" if on_host else "gpu",
                 device=filename.endswith(".autotune.json"),
-                about=_about(given),
+                about=lambda: _about(given) if given else _about_library(call),
                 cache=self._cache,
             )
             if values.refusal:
@@ -111,11 +113,35 @@ def _about(given: Mapping[str, Any]) -> dict[str, object]:
         about |= {f"constexpr {n}": f"{value!s:.200}" for n, value in _constants(source).items()}
         aligned = [kernel.arg_names[path[0]] for path, hints in source.attrs.items() if hints]
         about["the aligned arguments"] = " ".join(aligned)
-        about["the source, a callee or a constexpr global"] = kernel.cache_key
+        about |= about_source(kernel)
     for option, value in (given.get("options") or {}).items():
-        if isinstance(value, int | str):
+        if isinstance(value, int | str) and option != "arch":
             about[f"the option {option}"] = value
-    return about | ({"the target": given["target"].arch} if given.get("target") else {})
+    if target := given.get("target"):
+        about["the GPU's architecture"] = f"sm_{target.arch}".replace("sm_gfx", "gfx")
+        tools = sys.modules["triton.compiler"].make_backend(target).hash()
+        release = re.search(r"V(\d[\d.]+)", tools)
+        about["else the release of ptxas"] = release[1] if release else tools
+    return about | sys.modules["triton.compiler.compiler"].get_cache_invalidating_env_vars()  # type: ignore[no-any-return]
+
+
+def about_source(kernel: Any) -> dict[str, object]:
+    """Triton's key for a kernel also holds the line on which the kernel starts."""
+    return {
+        "the kernel's code": digest({"source": kernel.src})[:16],
+        "the line on which the kernel starts": getattr(kernel, "starting_line_number", ""),
+        "else a callee or a constexpr global": kernel.cache_key,
+        "else Triton's own files": digest({"": sys.modules["triton.runtime.cache"].triton_key()}),
+    }
+
+
+def _about_library(call: Call | None) -> dict[str, object]:
+    """For a launcher, whose source follows from its kernel's signature."""
+    given = call.arguments if call else {}
+    about: dict[str, object] = {"Triton": sys.modules["triton"].__version__}
+    about |= {"Python": sys.implementation.cache_tag}
+    about |= {name: " ".join(v) for name, v in given.items() if isinstance(v, list | tuple)}
+    return about | {"the launcher's code or argument types": digest({"": str(given.get("src"))})}
 
 
 def without_folders(launcher_manager: Any) -> Any:

@@ -18,7 +18,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from kernelcache.integrations import Cache, FileGroup
+from kernelcache.integrations import Cache, FileGroup, phase
+from kernelcache.integrations.frameworks.triton.manager import about_source
 from kernelcache.integrations.frameworks.triton.values import Values
 from kernelcache.integrations.patches import replace_function, require
 
@@ -74,7 +75,8 @@ def _tune(tuner: Any, key: Any, configs: Any, measure: Any, cache: Cache) -> boo
             tuner.pre_hook(given | best.all_kwargs(), reset_only=True)
         return True
     collectives = _collectives()
-    measure()
+    with phase("tuning", "triton", group.name):
+        measure()
     if _collectives() != collectives:
         group.refuse(_TOGETHER)
     measured = [tuner.configs_timings.get(config) for config in configs]
@@ -108,11 +110,12 @@ def _group(tuner: Any, key: Any, configs: Any, given: dict[str, Any], cache: Cac
         target="gpu",
         device=gpu[0] or True,
         native=not gpu[0],
-        about={
+        about=lambda: {
             "Triton": triton.__version__,
             "the tuning key": key,
             "the configurations": hashlib.sha256(_text(configs).encode()).hexdigest(),
-            "the source, a callee or a constexpr global": kernel.cache_key,
+            **about_source(kernel),
+            **sys.modules["triton.runtime.autotuner"].get_cache_invalidating_env_vars(),
         },
         cache=cache,
     )
