@@ -31,9 +31,9 @@ def describe(inputs: Any, weights: Any, backward: Any) -> tuple[str, dict[str, s
     shapes = [str(list(tensor.shape)) for tensor in tensors]
     about = {
         "function": function,
-        "input shapes": " ".join(shape.replace(" ", "") for shape in shapes),  # One word each.
-        "input dtypes": " ".join(dict.fromkeys(str(tensor.dtype) for tensor in tensors)),
-        "input devices": " ".join(dict.fromkeys(str(tensor.device) for tensor in tensors)),
+        "input shapes": ", ".join(shapes),
+        "input dtypes": ", ".join(dict.fromkeys(str(tensor.dtype) for tensor in tensors)),
+        "input devices": ", ".join(dict.fromkeys(str(tensor.device) for tensor in tensors)),
         "inputs that require gradients": str(sum(tensor.requires_grad for tensor in tensors)),
         "weights": f"{len(fixed)} tensors, {sum(tensor.numel() for tensor in fixed)} values",
         "torch": str(torch.__version__),
