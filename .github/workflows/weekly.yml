@@ -34,6 +34,9 @@ jobs:
           - name: CuPy
             with: --with cupy-cuda13x --with 'cuda-toolkit[nvrtc,cudart,cccl]==13.*'
             tests: tests/integrations/test_cupy.py
+          - name: Numba
+            with: --with numba
+            tests: tests/integrations/test_numba.py
           - name: JAX
             with: --with jax
             tests: tests/integrations/test_jax.py

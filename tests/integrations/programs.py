@@ -28,7 +28,7 @@ class Site:
     def start(self, *words, **variables):
         """Start Python with these arguments."""
         ours = ("KERNELCACHE_", "TRITON_", "TILELANG_", "TORCH", "TVM_FFI_", "XDG_")
-        ours += ("CUPY_", "FLASHINFER_", "JAX_")
+        ours += ("CUPY_", "FLASHINFER_", "JAX_", "NUMBA_")
         environ = {
             name: value
             for name, value in os.environ.items()

@@ -1,0 +1,16 @@
+"""Numba's functions for the CPU and its CUDA kernels, whether or not they ask for caching."""
+
+from importlib import import_module
+from types import ModuleType
+
+from kernelcache.integrations import Cache
+from kernelcache.integrations.patches import require, require_version
+
+TRIGGER = ("numba", "numba.cuda.dispatcher")
+
+
+def attach(module: ModuleType, cache: Cache) -> None:
+    require_version("Numba", require(import_module("numba"), "__version__"), "0.61")
+    # numba-cuda's import hook fails on any other module with "numba.cuda" in its name.
+    part = "cpu" if module.__name__ == "numba" else "gpu"
+    import_module(f"{__name__}.{part}").attach(module, cache)
