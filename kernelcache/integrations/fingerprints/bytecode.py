@@ -39,6 +39,8 @@ class Listing:
     reads: dict[Read, None] = field(default_factory=dict)
     imports: dict[str, list[Import]] = field(default_factory=dict)
     attributes: set[str] = field(default_factory=set)
+    methods: set[str] = field(default_factory=set)
+    """The attributes that are called at once, except those of imported modules."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -63,6 +65,8 @@ def _add(code: CodeType, found: Listing) -> None:
         found.steps.append((step.opname, step.arg, step.argval))
         if step.opname in _ATTRIBUTES:
             found.attributes.add(step.argval)
+            if step.opname == "LOAD_METHOD" or "NULL|self" in step.argrepr:
+                found.methods.add(step.argval)
         elif step.opname == "IMPORT_NAME":
             for name, imported in _imports(steps, at):
                 found.imports.setdefault(name, []).append(imported)

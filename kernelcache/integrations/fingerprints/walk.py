@@ -224,7 +224,7 @@ class _Walk:
         parts: list[object] = [release, _digest(code.steps), self.key(code.constants, True)]
         parts.append(self._at(f"a default argument of {name}", given, whole))
         parts.append(self._at(name, (unnamed, vars(function) if own else None), whole))
-        if own and {"read_text", "read_bytes", "open"} & code.attributes and not _writes(code):
+        if own and _opens(code) and not _writes(code):
             raise Unkeyable(f"{name} reads a file, whose content cannot be keyed")
         outer = self._place
         for read in code.reads:
@@ -325,6 +325,12 @@ def _module_of(value: object) -> tuple[str, str | None]:
     # A part of a compiled module has no file of its own.
     package = state(sys.modules.get(str(name).partition(".")[0]))
     return str(name), scope.get("__file__") or package.get("__file__")
+
+
+def _opens(code: Listing) -> bool:
+    """A field of an argument, as in `price.open`, opens nothing."""
+    outer = [read.attributes for read in code.reads if read.is_global or read.name in code.imports]
+    return not {"read_text", "read_bytes", "open"}.isdisjoint(code.methods.union(*outer))
 
 
 def _writes(code: Listing) -> bool:
