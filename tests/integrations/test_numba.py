@@ -98,7 +98,8 @@ with event.install_recorder("numba:compile") as compiles:
         raised, type(pair) is Pair, color is Color.RED, threads(x), addresses(7), apply(twice, 4),
         depth(3), even(5), constant(6), list(count(2)), uses_ufunc(1.5), plus(1, 2).item(),
         half(x).tolist(), first(x + 1).item(), callback.ctypes(1), mean(x).tolist(),
-        Counter(2).next(), len(twice.signatures), "define" in twice.inspect_llvm(twice.signatures[0]),
+        Counter(2).next(), len(twice.signatures),
+        "define" in twice.inspect_llvm(twice.signatures[0]),
     ]
 if os.environ.get("MORE"):  # New code links to loaded code, and Numba's notes are there.
     results = [njit(lambda x, n: sum([i for i in count(n)]) + threads(x) + addresses(n))(x, 3)]
@@ -228,6 +229,14 @@ def leaves(x):
         y = int(str(x) * 2)
     return y
 
+@numba.experimental.jitclass([("open", numba.int64)])
+class Price:
+    def __init__(self): self.open = 3
+
+@numba.njit
+def listed(): return numba.typed.List([Price()])
+@numba.njit
+def opening(price): return price.open
 @numba.njit
 def beyond(values): return values[1]
 
@@ -235,12 +244,18 @@ try:
     checked = beyond(np.arange(2)[:1]) != 1
 except IndexError:
     checked = True
-report(results=[leaves(4), checked])
+prices = listed()
+prices.append(Price())
+report(results=[leaves(4), checked, opening(prices[1])])
 """
 
 
-def test_object_mode_is_refused_and_settings_are_keyed(tmp_path):
+def test_what_cannot_be_stored_compiles_and_settings_are_keyed(tmp_path):
     site, script = Site(tmp_path / "site"), program(tmp_path, UNSTORED)
-    assert serve(site, script) == ({"results": [44, False]}, ["beyond"])
-    assert "object mode" in json.dumps(site.report)
-    assert serve(site, script, NUMBA_BOUNDSCHECK=1) == ({"results": [44, True]}, ["beyond"])
+    found, built = serve(site, script)
+    assert found == {"results": [44, False, 3]}
+    assert {"beyond", "opening"} <= set(built) and not {"leaves", "listed"} & set(built)
+    assert serve(site, script) == (found, [])
+    reasons = {miss["name"]: miss["reason"] for miss in site.report["misses"]}
+    assert "object mode" in reasons["leaves"] and "listed" in reasons
+    assert serve(site, script, NUMBA_BOUNDSCHECK=1)[0] == {"results": [44, True, 3]}

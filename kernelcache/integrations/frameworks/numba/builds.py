@@ -39,6 +39,13 @@ from kernelcache.integrations.frameworks.numba.values import Made, Reach, is_dis
 log = logging.getLogger("kernelcache")
 
 _FILE = "function.pickle"
+_MEANINGS = {
+    "code": "a function or value that it uses",
+    "signature": "a class or function among its arguments",
+    "extensions": "an overload or other extension",
+    "names": "the name of its module or of a callee",
+    "settings": "a NUMBA_ setting",
+}
 _open: ContextVar[tuple["Build", ...]] = ContextVar("kernelcache_numba", default=())
 
 
@@ -97,8 +104,9 @@ class Build:
             self._held.callback(_open.reset, _open.set((*_open.get(), self)))
             try:
                 yield
-            except errors.ForceLiteralArg:  # Numba tries again, with these as constants.
-                self._put(lambda: {"literals": set(request.requested_args)})
+            except errors.ForceLiteralArg as request:  # Numba tries again, with these as constants.
+                if hasattr(self.owner, "fold_argument_types"):
+                    self._put(functools.partial(dict, literals=set(request.requested_args)))
                 raise
 
     def through(self, compile_it: Callable[[], Any]) -> Any:
@@ -125,6 +133,11 @@ class Build:
             return None
         parts = self._parts or {"function": self.name}
         where = self.where()
+        where["about"] = where.get("about", {}) | {
+            f"else {meaning}": parts[part][:8]
+            for part, meaning in _MEANINGS.items()
+            if part in parts
+        }
         group = FileGroup("numba", parts, name=self.name, pickles=True, cache=self.cache, **where)
         if why:
             group.refuse(why)
@@ -277,18 +290,14 @@ def note_call(callee: Any, method: str, arguments: tuple[Any, ...], result: Made
 
 
 def replace_cache(dispatchers: Any, attribute: str) -> None:
-    """Numba's own cache is never read or written, since it overlooks callees and globals."""
+    """A compile neither reads nor writes Numba's own cache, which overlooks callees and globals."""
 
     def ours(dispatcher: Any) -> Any:
-        build, theirs = current(), vars(dispatcher)[attribute]
-        asked = build if build and build.owner is dispatcher else None
+        if (build := current()) is None or build.owner is not dispatcher:
+            return vars(dispatcher)[attribute]
         return SimpleNamespace(
-            load_overload=lambda signature, context: asked and asked.load(),
-            save_overload=lambda signature, result: asked and asked.save(result),
-            cache_path=theirs.cache_path,
-            flush=theirs.flush,
-            enable=theirs.enable,
-            disable=theirs.disable,
+            load_overload=lambda signature, context: build.load(),
+            save_overload=lambda signature, result: build.save(result),
         )
 
     setattr(dispatchers, attribute, property(ours, lambda d, c: vars(d).update({attribute: c})))

@@ -74,7 +74,7 @@ class _Function(_OnCpu):
         if result.objectmode or result.lifted:
             raise Unkeyable("it runs in object mode")
         generator = self.context._generators.get(result.signature.return_type, [None])[0]
-        is_its_own = generator and result.fndesc.unique_name == generator.unique_name
+        is_its_own = generator and generator.unique_name == f"{result.fndesc.unique_name}.next"
         env = result.environment
         return libraries.save(result.library, self.reach.objects, self.called_symbols()) | {
             "descriptor": _lightened(result.fndesc),

@@ -28,6 +28,8 @@ _OF_THREADS = {
     *("get_num_threads", "set_num_threads", "get_thread_id", "allocate_sched", "deallocate_sched"),
     *("set_parallel_chunksize", "get_parallel_chunksize"),
 }
+# The pickled names of what would be unpickled as a copy, which is another type to Numba.
+_COPIED = (b"\x8c\x09ClassType", b"\x8c\x0cDeferredType", b"\x8c\x0dCPUDispatcher")
 _pointers: dict[str, ctypes.c_void_p] = {}
 
 
@@ -51,10 +53,13 @@ def save(library: Any, objects: list[Any] | None, symbols: frozenset[str]) -> di
     recursive = {name.removeprefix(_RECURSIVE) for name in variables if name.startswith(_RECURSIVE)}
     if objects is not None and recursive - defined - symbols:
         raise Unkeyable("it calls back into a function that was still being compiled")
+    machine_code = library._get_compiled_object()
+    if any(name in machine_code for name in _COPIED):
+        raise Unkeyable("it gives Python a container of jitclass objects or of functions")
     declared = {v.name for v in (*module.functions, *module.global_variables) if v.is_declaration}
     environments = filter(None, map(lookup_environment, variables))
     return {
-        "code": (library.name, "object", (library._get_compiled_object(), module.as_bitcode())),
+        "code": (library.name, "object", (machine_code, module.as_bitcode())),
         "needs": declared | (recursive - defined),
         "recursive": bool(recursive),
         "start": list(library._reload_init),
