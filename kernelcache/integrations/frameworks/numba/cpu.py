@@ -2,11 +2,13 @@
 
 import copy
 import functools
+import secrets
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from numba.cloudpickle import cloudpickle
-from numba.core import base, codegen, compiler, config, sigutils
+from numba.core import base, codegen, compiler, config, generators, sigutils
 from numba.core.ccallback import CFunc
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.cpu import CPUContext
@@ -162,7 +164,7 @@ def attach(numba: ModuleType, cache: Cache) -> None:
         _compile_before(name, cache)
 
 
-def _around(owner: Any, name: str) -> Any:
+def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     """Replaces a method with a function that is given the original first."""
 
     def replace(new: Any) -> None:
@@ -210,6 +212,12 @@ def _attach_functions(cache: Cache) -> None:
         build = _Function(self, function, cache, signature, result is None)
         build.flags = compiler.DEFAULT_FLAGS
         return build.through(lambda: run(self, result, *given))
+
+    @_around(generators.GeneratorDescriptor, "__init__")
+    def _(init: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        # Numba tells these symbols apart by an address, which another process may have too.
+        self.mangled_name += f".{secrets.token_hex(8)}"
 
     @_around(boxing, "_specialize_box")
     def _(run: Any, kind: Any) -> Any:

@@ -115,7 +115,7 @@ def _foreign_code(value: Any, depth: int) -> Iterator[Any]:
         members = [member for name, member in vars(value).items() if name != "key"]
         for member in (*members, *value.__bases__):
             yield from _foreign_code(member, depth - 1)
-    elif depth:
+    elif depth and isinstance(value, FunctionType):
         for cell in value.__closure__ or ():
             with suppress(ValueError):  # Not yet assigned.
                 yield from _foreign_code(cell.cell_contents, depth - 1)
