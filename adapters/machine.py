@@ -11,7 +11,7 @@ from kernelcache.cache.action import Needs
 from kernelcache.errors import SpecError
 from kernelcache.store.records import Record
 
-_FACTS: dict[str, Callable[[], str]] = {
+FACTS: dict[str, Callable[[], str]] = {
     "cpu": lambda: host.cpu_identity(),
     "instructions": lambda: host.instruction_set(),
     "cores": lambda: str(host.usable_cores()),
@@ -22,9 +22,9 @@ _FACTS: dict[str, Callable[[], str]] = {
 
 def this_machine(*names: str) -> dict[str, str]:
     """Facts of this machine by name: `cpu`, `instructions`, `cores`, `gpu` and `driver`."""
-    if unknown := [name for name in names if name not in _FACTS]:
-        raise SpecError(f"{unknown[0]!r} is no fact of a machine{suggest(unknown[0], _FACTS)}")
-    return {name: _FACTS[name]() for name in names}
+    if unknown := [name for name in names if name not in FACTS]:
+        raise SpecError(f"{unknown[0]!r} is no fact of a machine{suggest(unknown[0], FACTS)}")
+    return {name: FACTS[name]() for name in names}
 
 
 def needs(*, native: bool = False) -> Needs:
@@ -63,7 +63,7 @@ def needs_of_files(
 def needs_like(record: Record) -> Needs:
     """This machine's answer to each fact that a record assumes, as far as it has one."""
     found = needs()
-    found.abi = {**record.abi, **found.abi, **this_machine(*record.abi.keys() & _FACTS)}
+    found.abi = {**record.abi, **found.abi, **this_machine(*record.abi.keys() & FACTS)}
     return found
 
 

@@ -74,6 +74,10 @@ class Platform:
         """Why a stored binary that is for one of this machine's devices would not run on it."""
         return None
 
+    def architectures(self) -> set[str]:
+        """Those of this machine's devices."""
+        return set()
+
     def model(self) -> str:
         """The model of the device that this thread would use."""
         return "none"

@@ -192,6 +192,9 @@ class Cuda(NativePlatform):
             f"but this one is for CUDA {releases.dotted(self.release)}"
         )
 
+    def architectures(self) -> set[str]:
+        return {target.archs[0] for target in self.own_targets()}
+
     def model(self) -> str:
         if len(models := nvml.models()) == 1:  # A process that starts CUDA can no longer fork.
             return min(models)

@@ -1,4 +1,4 @@
-"""What `doctor` checks besides the backends: the layers, the remote, the keys, the integrations."""
+"""What `doctor` checks besides the backends: all that is configured, and the integrations."""
 
 import json
 import os
@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
 
+from kernelcache.adapters.toolchain.host_compiler import find_host_compiler
 from kernelcache.base.hashes import request_id
 from kernelcache.cli import options
 from kernelcache.errors import KernelCacheError, StoreError
@@ -35,7 +36,8 @@ Row = dict[str, object]
 def run_checks(cache: KernelCache) -> list[Row]:
     """Each row has `check`, `ok` and `detail`."""
     settings, tiers = cache.settings, cache.builds.tiers
-    rows = [_row("layer", partial(_layer, cache, layer)) for layer in tiers.layers]
+    rows = [] if settings.root_is_default else [_row("root", partial(_root, cache))]
+    rows += [_row("layer", partial(_layer, cache, layer)) for layer in tiers.layers]
     if (
         settings.signing_key
         or settings.trusted_keys
@@ -43,6 +45,10 @@ def run_checks(cache: KernelCache) -> list[Row]:
         or settings.unread_config
     ):
         rows.append(_row("keys", partial(_keys, cache)))
+    if os.environ.get("CXX"):
+        rows.append(
+            _row("CXX", lambda: find_host_compiler(cache.planner.context).identity["compiler"])
+        )
     if settings.remote:
         rows.append(_row("remote", partial(_remote, cache)))
     return [*rows, *_integrations()]
@@ -59,6 +65,22 @@ def _layer(cache: KernelCache, layer: Store) -> str:
     if problem := layer.absence() or cache.builds.tiers.distrust(layer):
         raise StoreError(problem)
     return f"{layer.root} has {sum(1 for _ in layer.scan()):,} entries"
+
+
+def _root(cache: KernelCache) -> str:
+    """One that can only be read still serves what it holds."""
+    store = cache.builds.store
+    if (problem := root_problem(cache)) and (store.absence() or cache.builds.tiers.distrust(store)):
+        raise StoreError(problem)
+    return store.root
+
+
+def root_problem(cache: KernelCache) -> str | None:
+    root = cache.settings.root
+    nearest = next(folder for folder in (root, *root.parents) if os.path.exists(folder))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        return "it cannot be written, so new builds are not kept; set KERNELCACHE_DIR"
+    return cache.builds.tiers.distrust(cache.builds.store)
 
 
 def _keys(cache: KernelCache) -> str:
@@ -98,5 +120,6 @@ def _integrations() -> Iterator[Row]:
     skipped = environ["KERNELCACHE_SKIP"].split(",")
     for name, trigger in installed.items():
         about = [text for text in said if f"leaves {name} " in text or f"import {trigger}:" in text]
-        about += ["it is in KERNELCACHE_SKIP"] * (name in skipped)
-        yield {"check": name, "ok": not about, "detail": "; ".join(about) or "cached under `run`"}
+        state = "left out by KERNELCACHE_SKIP" if name in skipped else "cached under `run`"
+        ok = name in skipped or not about
+        yield {"check": name, "ok": ok, "detail": state if ok else "; ".join(about)}

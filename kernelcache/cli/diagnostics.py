@@ -1,7 +1,7 @@
 """`explain` and `doctor`."""
 
-import os
 import sys
+from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,10 +13,10 @@ from kernelcache.adapters import platforms
 from kernelcache.base import host
 from kernelcache.cache.explanations import Explanation
 from kernelcache.cli import options, output
-from kernelcache.cli.checks import run_checks
+from kernelcache.cli.checks import root_problem, run_checks
 from kernelcache.errors import KernelCacheError
 from kernelcache.manager import KernelCache
-from kernelcache.settings import config_path
+from kernelcache.settings import config_path, parse_tag
 from kernelcache.spec import KernelSpec
 
 _Words = list[str] | None
@@ -25,9 +25,17 @@ _Words = list[str] | None
 def explain(
     context: typer.Context,
     files: Annotated[
-        list[Path],
+        list[Path] | None,
         typer.Argument(help="The source files of one kernel; or manifests and recordings."),
-    ],
+    ] = None,
+    tag: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Check this tag against this image and machine. Exit 1 if it will not serve.",
+            callback=options.checked(parse_tag),
+        ),
+    ] = None,
     functions: Annotated[_Words, typer.Option("--function", "-f", help="A name to export.")] = None,
     target: Annotated[str | None, typer.Option(help="Default: by file suffix.")] = None,
     backend: Annotated[str, typer.Option(help="The backend.")] = "auto",
@@ -39,9 +47,16 @@ def explain(
     salt: Annotated[str, typer.Option(help="The caller's own part of the key.")] = "",
     as_json: options.Json = False,
 ) -> None:
-    """Say whether a kernel would hit and, if not, what differs. Builds nothing."""
+    """Say whether a kernel or a tag would hit and, if not, what differs. Builds nothing."""
+    given = (functions, flags, link_flags, defines, include_dirs, name, salt, backend != "auto")
+    if tag is not None:
+        if files or target or any(given):
+            raise typer.BadParameter("--tag takes only --json")
+        _explain_tag(options.open_cache(context), tag, as_json)
+        return
+    if not files:
+        raise typer.BadParameter("name a kernel's files, a manifest, a recording, or --tag NAME")
     if any(file.suffix.lower() in (".toml", ".jsonl") for file in files):
-        given = (functions, flags, link_flags, defines, include_dirs, name, salt, backend != "auto")
         if any(given):
             raise typer.BadParameter("a manifest or recording takes only --target and --json")
         _explain_each(options.open_cache(context), files, target, as_json)
@@ -82,6 +97,38 @@ def _explain_each(cache: KernelCache, files: list[Path], target: str | None, as_
         output.print_json(rows)
 
 
+def _explain_tag(cache: KernelCache, tag: str, as_json: bool) -> None:
+    from kernelcache.bundles.rollout import judge_tag
+
+    findings = judge_tag(cache, tag)
+    counts = Counter(finding.fits for finding in findings)
+    if as_json:
+        output.print_json(list(map(asdict, findings)))
+    else:
+        alike: dict[tuple[str, str, str], list[str]] = {}
+        for row in sorted(findings, key=lambda row: row.fits is False):
+            verdict = {True: "yes", False: "no", None: "needs a run"}[row.fits]
+            reason = row.reason if row.fits is False else ""
+            alike.setdefault((verdict, row.backend, reason), []).append(row.name or row.key[:12])
+        rows = [(fits, by, _some(names), why) for (fits, by, why), names in alike.items()]
+        output.print_table(("FITS", "BACKEND", "ENTRIES", "WHAT DIFFERS"), rows)
+        if counts[False]:
+            output.say(f"{tag} will not serve here: {counts[False]} of {len(findings)} do not fit.")
+        else:
+            output.say(f"Nothing in {tag} is known to differ from this image and machine.")
+        if counts[None]:
+            output.say(
+                f"Only a run can judge {counts[None]} of {len(findings)}: their keys also hold the "
+                "program's code, shapes and settings. Check those with `kernelcache run --strict`."
+            )
+    if counts[False]:
+        raise typer.Exit(1)
+
+
+def _some(names: list[str]) -> str:
+    return min(names) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
 def doctor(
     context: typer.Context,
     as_json: options.Json = False,
@@ -89,7 +136,7 @@ def doctor(
         bool, typer.Option("--self-test", help="Build, reload and check a kernel on each backend.")
     ] = False,
 ) -> None:
-    """Check the backends, devices, layers, remote, keys and integrations."""
+    """Check the backends, devices, layers, remote, keys and integrations. Exit 1 on a fault."""
     cache = options.open_cache(context)
     report: dict[str, Any] = {
         "version": __version__,
@@ -97,7 +144,7 @@ def doctor(
         "platform": ", ".join(host.platform_abi().values()),
         "config": str(config_path()),
         "root": str(cache.settings.root),
-        "root_problem": _root_problem(cache),
+        "root_problem": root_problem(cache),
         "devices": [line for platform in platforms.installed() for line in platform.devices()],
         "backends": [_backend(cache, kind, name) for kind, name in cache.planner.pairs()],
     }
@@ -113,7 +160,8 @@ def doctor(
         report["self_test"] = [run(row["target"], row["backend"]) for row in working]
     (output.print_json if as_json else _print_report)(report)
     results = [row["ok"] for row in report.get("self_test", ())]
-    if self_test and (False in results or True not in results):
+    failed = self_test and (False in results or True not in results)
+    if failed or cache.planner.broken or not all(check["ok"] for check in report["checks"]):
         raise typer.Exit(1)
 
 
@@ -158,11 +206,3 @@ def _backend(cache: KernelCache, kind: str, name: str) -> dict[str, Any]:
     except KernelCacheError as error:
         available, detail = False, " ".join(str(error).split())
     return {"target": kind, "backend": name, "available": available, "detail": detail}
-
-
-def _root_problem(cache: KernelCache) -> str | None:
-    root = cache.settings.root
-    nearest = next(folder for folder in (root, *root.parents) if os.path.exists(folder))
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        return "it cannot be written, so new builds are not kept; set KERNELCACHE_DIR"
-    return cache.builds.tiers.distrust(cache.builds.store)

@@ -21,6 +21,7 @@ from kernelcache.default import default_cache
 from kernelcache.errors import SpecError, StoreError, ToolchainError
 from kernelcache.integrations.headers import Headers, Trace
 from kernelcache.integrations.named_files import Content, Files, as_library, named
+from kernelcache.integrations.surroundings import values_here
 from kernelcache.manager import KernelCache
 from kernelcache.store.files import Damaged
 from kernelcache.store.records import LIBRARY
@@ -58,6 +59,7 @@ class FileGroup:
         pickles: bool = False,
         kind: str = "kernel",
         about: Mapping[str, object] | Callable[[], Mapping[str, object]] = _NONE,
+        keyed: Iterable[str] = (),
         cache: Cache = None,
     ) -> None:
         given = key if isinstance(key, Mapping) else {"key": key} if key else {}
@@ -79,6 +81,7 @@ class FileGroup:
         self.target = target
         self.headers = headers
         self._pickles, self._facts = pickles, set(machine)
+        self._keyed = functools.partial(values_here, tuple(keyed), cache)
         self._builds = (cache or default_cache()).builds
         self._missed: Claim | None = None
         self._recorder: InputRecorder | None = None
@@ -168,9 +171,10 @@ class FileGroup:
             builds.remember_untracked(action, action.untracked)
             builds.built(action, time.monotonic() - started, reason=reason)
             return Files()
+        keyed = self._keyed()
         try:
             with Scratch() as scratch:
-                library = as_library(files, scratch.path, pickles=self._pickles)
+                library = as_library(files, scratch.path, pickles=self._pickles, keyed=keyed)
                 outputs = Outputs(library, self._inputs(inputs))
                 seconds = time.monotonic() - started if missed else 0
                 hit = builds.put(action, outputs, seconds, reason)

@@ -5,6 +5,7 @@ One file is the entry's library, and the others are its extras. The entry's meta
     library      the name of that one file
     executable   the names of the files that may be run, if there are any
     pickles      true if reading a file runs code that it holds
+    keyed        see `surroundings`
 """
 
 import os
@@ -47,7 +48,7 @@ class Files(dict[str, Path]):
                 raise StoreError(f"cannot write {name} to {folder}: {error}") from error
 
 
-def as_library(files: Mapping[str, Content], folder: Path, *, pickles: bool) -> Library:
+def as_library(files: Mapping[str, Content], folder: Path, **more: object) -> Library:
     """`folder` gets a file or a link for each. Raises SpecError or StoreError."""
     if not files:
         raise SpecError("a FileGroup needs at least one file")
@@ -64,7 +65,7 @@ def as_library(files: Mapping[str, Content], folder: Path, *, pickles: bool) -> 
             raise StoreError(f"cannot copy {name}: {error}; set TMPDIR to one with space") from None
     main = min(paths, key=lambda name: (not name.endswith(_BINARIES), name))
     executable = [name for name, path in paths.items() if path.stat().st_mode & stat.S_IXUSR]
-    metadata = {"library": main, "executable": executable, "pickles": pickles}
+    metadata = {"library": main, "executable": executable, **more}
     return Library(
         paths.pop(main),
         extras=paths,

@@ -13,6 +13,13 @@ _RULES: dict[str, list[tuple[str, Callable[[Record], bool]]]] = {
     "jax": [
         ("the number of cores", lambda record: record.target == "cpu" and "cores" not in record.abi)
     ],
+    "tilelang": [("its headers", lambda record: "folders" not in record.parts)],
+    "triton": [
+        (
+            "the GPU's model",
+            lambda record: record.name.endswith(".autotune") and "gpu" not in record.abi,
+        )
+    ],
 }
 
 

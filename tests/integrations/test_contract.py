@@ -75,7 +75,7 @@ def test_every_integration_has_a_client():
     assert names - PARTS_OF_OTHERS <= {client.stem for client in CLIENTS.glob("*.py")}
 
 
-@pytest.mark.parametrize("client", map(case, sorted(CLIENTS.glob("*.py"))))
+@pytest.mark.parametrize("client", [case(path) for path in sorted(CLIENTS.glob("*.py"))])
 def test_the_story(client, request, tmp_path):
     fixture = terms(client).get("fixture")
     variables = request.getfixturevalue(fixture) if fixture else {}
@@ -95,6 +95,9 @@ def test_the_story(client, request, tmp_path):
 
     pod.cli("import", tmp_path / "bundle")
     shutil.copytree(pod.root, unlucky.root)
+    explained = pod.start("-m", "kernelcache", "explain", "--tag", "model", "--json").communicate()
+    misfits = {row["reason"] for row in json.loads(explained[0]) if row["fits"] is False}
+    assert all(reason.endswith("this machine has no GPU") for reason in misfits)
     assert pod.serve("--strict", KERNELCACHE_ON_MISS="error") == warm
 
     for entry in unlucky.entries():

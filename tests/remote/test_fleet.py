@@ -107,8 +107,9 @@ def test_doctor_checks_the_layers_the_keys_and_the_remote(folder, tmp_path):
         "KERNELCACHE_TRUSTED_KEYS": write(tmp_path / "key.pub", "oops"),
         "KERNELCACHE_REMOTE": folder,
     }
-    checks = [(row["check"], row["ok"]) for row in cli_json("doctor", **variables)["checks"]]
-    assert checks[:4] == [("layer", True), ("layer", False), ("keys", False), ("remote", False)]
+    rows = cli_json("doctor", status=1, **variables)["checks"]
+    checks = [(row["check"], row["ok"]) for row in rows]
+    assert checks[1:5] == [("layer", True), ("layer", False), ("keys", False), ("remote", False)]
     assert ("tvm_ffi", True) in checks
 
 

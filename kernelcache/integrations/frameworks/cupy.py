@@ -99,6 +99,7 @@ class _Backend:
             target=f"cuda:sm_{given['arch'] or self._compiler._get_arch()}",
             toolchain=tools.identity if tools else {},
             headers=headers,
+            keyed=["cupy"],
             about=lambda: {
                 "CuPy": import_module("cupy._version").__version__,
                 "the kernel's code": sha256(given["source"].encode()).hexdigest(),

@@ -97,6 +97,7 @@ def attach(compiler: ModuleType, cache: Cache) -> None:
                 native=on_cpu,
                 machine=this_machine("cores") if on_cpu else {},  # XLA splits loops among them.
                 about=lambda: _describe(computation, backend, options, hashers),
+                keyed=["jaxlib", "$XLA_FLAGS", *([] if on_cpu else ["gpu"])],
                 cache=cache,
             )
             if call.arguments["host_callbacks"] and "host_callbacks" not in parameters_of(read):

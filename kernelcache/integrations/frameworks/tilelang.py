@@ -209,6 +209,7 @@ class _Stored:
             target=f"cuda:{target.attrs.get('arch', '')}" if kind == "cuda" else "cpu",
             toolchain=tools.identity if tools else None,
             headers=headers,
+            keyed=["tilelang", "compiler"],
             about=lambda: _about(options),
             cache=self._store,
         )

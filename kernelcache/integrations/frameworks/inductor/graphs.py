@@ -22,7 +22,7 @@ from torch._inductor.codecache import FxGraphCache
 from kernelcache.errors import StoreError
 from kernelcache.integrations import FileGroup, Files, Unkeyable, compiled_outside, fingerprint
 from kernelcache.integrations.frameworks.inductor.keys import Keys, Prints
-from kernelcache.integrations.frameworks.inductor.labels import describe
+from kernelcache.integrations.frameworks.inductor.labels import describe, keyed_by
 from kernelcache.integrations.frameworks.inductor.quoted_lines import blanked
 from kernelcache.integrations.frameworks.inductor.session import Session
 from kernelcache.integrations.patches import arguments
@@ -215,7 +215,7 @@ class Graphs:
     def _group(self, request: Request) -> FileGroup:
         what = "graph" if request.owner is FxGraphCache else "autograd"
         label = {"name": request.name, "kind": "kernel", "about": request.about}
-        label = label if request.holds_code else {}
+        label = (label if request.holds_code else {}) | {"keyed": keyed_by(request.about)}
         group = self._session.group(what, request.key, request.parts, pickles=True, **label)
         if request.refused:
             group.refuse(request.refused)

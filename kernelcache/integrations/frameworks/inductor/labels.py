@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kernelcache.integrations import fingerprint
+from kernelcache.integrations import fingerprint, this_machine
 from kernelcache.integrations.frameworks.inductor.keys import changed_settings
 
 _SHOWN = 3
@@ -44,6 +44,15 @@ def describe(inputs: Any, weights: Any, backward: Any) -> tuple[str, dict[str, s
     if any(tensor.device.type == "cpu" for tensor in tensors):
         about["thread count"] = str(torch.get_num_threads())
     return f"{function}({', '.join(shapes[:_SHOWN] + ['...'] * (len(shapes) > _SHOWN))})", about
+
+
+def keyed_by(about: dict[str, str]) -> list[str]:
+    """What a graph's key holds of the machine. The cores count unless the program sets threads."""
+    if "thread count" not in about:
+        return ["gpu"]
+    cores, threads = int(this_machine("cores")["cores"]), int(about["thread count"])
+    by_cores = "OMP_NUM_THREADS" not in os.environ and threads in (cores, cores // 2)
+    return ["gpu", "compiler", "$OMP_NUM_THREADS", *["cores"] * by_cores]
 
 
 def _gpu() -> str:

@@ -81,6 +81,7 @@ class Session:
     def group(self, what: str, key: str, parts: Mapping[str, str] = {}, **more: Any) -> FileGroup:
         more = {"name": f"torch.compile {what}", "kind": "note", "cache": self.cache, **more}
         more["machine"] = more.get("machine") or self.machine
+        more["keyed"] = ["torch", "python", *more.get("keyed", ["compiler"])]
         return FileGroup("inductor", {"key": f"{_RELEASE}: {what} {key}", **parts}, **more)
 
     def start(self) -> None:

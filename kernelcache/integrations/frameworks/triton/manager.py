@@ -78,6 +78,7 @@ class Manager:
                 target="cpu" if on_host else "gpu",
                 device=filename.endswith(".autotune.json"),
                 about=lambda: _about(given) if given else _about_library(call),
+                keyed=["triton", "python"] if on_host else ["triton"],
                 cache=self._cache,
             )
             if values.refusal:
