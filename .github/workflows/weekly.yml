@@ -30,7 +30,10 @@ jobs:
             tests: tests/compat/test_tvm_ffi.py
           - name: FlashInfer
             with: --with flashinfer-python
-            tests: tests/integrations/test_flashinfer.py
+            tests: tests/integrations/test_flashinfer.py tests/integrations/test_flashinfer_tuning.py
+          - name: Warp
+            with: --with warp-lang
+            tests: tests/integrations/test_warp.py
           - name: CuPy
             with: --with cupy-cuda13x --with 'cuda-toolkit[nvrtc,cudart,cccl]==13.*'
             tests: tests/integrations/test_cupy.py

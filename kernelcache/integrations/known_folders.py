@@ -5,6 +5,7 @@ import getpass
 import os
 import re
 import stat
+import sys
 import tempfile
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -17,12 +18,14 @@ import platformdirs
 
 from kernelcache.cache import journal
 from kernelcache.cache.events import Event, write_to_log
+from kernelcache.compat.shared import ORIGINAL
 
 # A part of a path that marks a lock, or a file or folder that is still being written.
 _PASSING = re.compile(
     r"(.*\.)?lock|.*\.(tmp|temp|part|partial)|\..*\.tmp\..*|.*_tmp_\d+|tmp\.pid_.*"
     r"|__pycache__|\.nfs\w+"
 )
+_CUTE = "cutlass.base_dsl.cache_helpers:load_cache_from_path"
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class CacheFolder:
     """Variables without which the framework writes no cache."""
     advice: str = ""
     """Set where `--folder` is the wrong way to keep it."""
+    seam: str = ""
+    """A function, as `MODULE:NAME`. If an integration has replaced it, that sees each compile."""
 
     def place(self, environ: Mapping[str, str]) -> Path:
         user = str(os.geteuid())
@@ -78,7 +83,12 @@ KNOWN = {
     for folder in (
         # Warp builds in wp_NAME_pPID_tTHREAD, and renames that.
         CacheFolder(
-            "WARP_CACHE_PATH", "warp", "warp", "{cache}/warp", r"(?!.*_p\d+_t\d+(/|\.|$)).+/.+"
+            "WARP_CACHE_PATH",
+            "warp",
+            "warp",
+            "{cache}/warp",
+            r"(?!.*_p\d+_t\d+(/|\.|$)).+/.+",
+            seam="warp._src.build:build_cpu",
         ),
         CacheFolder(
             "SGLANG_JIT_CACHE_DIR",
@@ -97,7 +107,9 @@ KNOWN = {
             pickles=True,
             movable=False,
         ),
-        CacheFolder("QUACK_CACHE_DIR", "quack", "quack", "{temporary}/quack_cache", r".+\.o"),
+        CacheFolder(
+            "QUACK_CACHE_DIR", "quack", "quack", "{temporary}/quack_cache", r".+\.o", seam=_CUTE
+        ),
         CacheFolder(
             "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR",
             "flash_attn",
@@ -105,6 +117,7 @@ KNOWN = {
             "{temporary}/flash_attention_cute_dsl_cache",
             r".+\.o",
             switches={"FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "1"},
+            seam=_CUTE,
         ),
         CacheFolder(
             "CUPY_CACHE_DIR",
@@ -121,6 +134,9 @@ KNOWN = {
 def notice(module: ModuleType, cache: object) -> None:
     """Runs when a known framework is imported, to have its folder looked at in the end."""
     known = next(folder for folder in KNOWN.values() if folder.module == module.__name__)
+    owner, _, function = known.seam.partition(":")
+    if hasattr(getattr(sys.modules.get(owner), function, None), ORIGINAL):
+        return
     since, importer, journals = time.time(), os.getpid(), journal.paths()
 
     def note() -> None:

@@ -1,10 +1,11 @@
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support import need_program
+from tests.support import absent, need_program
 
 
 @pytest.fixture(scope="module")
@@ -25,3 +26,12 @@ def flashinfer_toolkit(tmp_path_factory):
         "LIBRARY_PATH": folder,
         "LD_LIBRARY_PATH": f"{folder}:{runtime.parent}",
     }
+
+
+@pytest.fixture
+def cute_dsl():
+    """It has a folder of its own, since FlashInfer takes seconds longer to import beside it."""
+    if not (folder := Path(sys.prefix, "cute")).is_dir():
+        absent("the CuTe DSL (scripts/environment all)")
+    packages = folder / "nvidia_cutlass_dsl/dsl_packages"
+    return {"PYTHONPATH": f"{folder}:{packages}", "CUTE_DSL_ARCH": "sm_90a"}

@@ -109,3 +109,28 @@ finish(values=[*values, value(one, "renamed")])
     site = with_project(Site(tmp_path / "site", **flashinfer_toolkit))
     result = site.run(program(tmp_path, MODULES + ending))
     assert result == {"builds": 6, "values": [2, 2, 2, 3, 4, 2, 5, 5]}
+
+
+CHOICES = """
+import torch
+from types import SimpleNamespace
+from flashinfer.jit import fused_moe
+from flashinfer.compilation_context import CompilationContext
+
+torch.cuda.current_device = lambda: 0
+gpu = SimpleNamespace(major=9, name="NVIDIA H100 80GB HBM3", multi_processor_count=132)
+torch.cuda.get_device_properties = lambda device: gpu
+fused_moe.gen_cutlass_fused_moe_module = lambda *args, module_name: module_name
+report(
+    module=fused_moe.gen_cutlass_fused_moe_sm90_module(),
+    gcc=fused_moe.host_compiler_is_gcc(),
+    architecture=CompilationContext._normalize_cuda_arch(12, 0),
+)
+"""
+
+
+def test_a_server_without_compilers_chooses_as_the_builder_did(tmp_path, flashinfer_toolkit):
+    site, script = Site(tmp_path / "ci", **flashinfer_toolkit), program(tmp_path, CHOICES)
+    chosen = site.run(script)
+    assert chosen["module"] == "fused_moe_90_h100_prebuilt_d" and chosen["gcc"]
+    assert site.run_moved(tmp_path / "pod", script, PATH="/none", CUDA_HOME="/none") == chosen

@@ -227,8 +227,11 @@ def test_warp(tmp_path):
         return json.loads((site.folder / "r.json").read_text()), done.stdout
 
     first = Site(tmp_path / "first")
-    assert [line["framework"] for line in run(first)[0]["uncovered"]] == ["warp"]
-    report, log = run(first, "--folder", "WARP_CACHE_PATH")
-    assert report["frameworks"]["warp"]["builds"] == 1 and "(compiled)" in log
-    report, log = run(first.copy_to(tmp_path / "second"), "--folder", "WARP_CACHE_PATH", "--strict")
-    assert report["frameworks"]["warp"]["hits"] == 1 and "(cached)" in log
+    alone, folder = ("--skip", "warp"), ("--folder", "WARP_CACHE_PATH")
+    assert [line["framework"] for line in run(first, *alone)[0]["uncovered"]] == ["warp"]
+    for options, count in [((*alone, *folder), 1), (folder, 2)]:  # The integration adds its own.
+        builder = Site(tmp_path / f"builder{count}")
+        report, log = run(builder, *options)
+        assert report["frameworks"]["warp"]["builds"] == count and "(compiled)" in log
+        report, log = run(builder.copy_to(tmp_path / f"pod{count}"), *options, "--strict")
+        assert report["frameworks"]["warp"]["hits"] == count and "(cached)" in log

@@ -27,8 +27,6 @@ from kernelcache.integrations.patches import (
     require_version,
 )
 
-TRIGGER = "flashinfer.jit.core"
-
 _MEMBERS = ("build_dir", "ninja_path", "jit_library_path", "lock_path", "aot_path", "write_ninja")
 _FIELDS = "name sources extra_cflags extra_cuda_cflags extra_ldflags extra_include_dirs"
 _FOLDERS = (
@@ -127,6 +125,8 @@ class _Module:
     def __init__(self, core: Any, spec: Any, version: str, cache: Cache) -> None:
         self.spec = spec
         self._sources = [source.resolve() for source in spec.sources]
+        # FlashInfer lists the sources that it generates in the filesystem's order.
+        self._sources.sort(key=lambda p: str(p) if p.name.endswith(".generated.cu") else "")
         self._words: list[str] = []
         """The flags in FlashInfer's commands, where there is a compiler."""
         self._group = self._describe(core, version, cache)
@@ -163,7 +163,7 @@ class _Module:
             flags, link_flags, roots=roots, folder=str(spec.build_dir)
         )
 
-        toolchain, (home, nvcc) = None, _find_toolkit()
+        toolchain, (home, nvcc) = None, find_toolkit()
         several = " " in nvcc and not os.path.exists(nvcc)
         unknown = several or os.path.basename(nvcc or "nvcc") != "nvcc"
         if nvcc and not unknown and (tools := _identified(nvcc, cache, tuple(os.environ.items()))):
@@ -227,7 +227,7 @@ def _flags(spec: Any, sources: list[Path]) -> list[str]:
     return words
 
 
-def _find_toolkit() -> tuple[str, str]:
+def find_toolkit() -> tuple[str, str]:
     """The toolkit's folder and the nvcc that FlashInfer will run, or two empty strings."""
     try:
         home = import_module("flashinfer.jit.cpp_ext").get_cuda_path()
