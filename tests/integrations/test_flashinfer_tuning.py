@@ -1,6 +1,7 @@
 """FlashInfer's real autotuner, with a stand-in for the GPU and its timer."""
 
 import json
+import sys
 
 import pytest
 
@@ -10,7 +11,7 @@ from tests.support import finish
 pytestmark = [pytest.mark.slow, pytest.mark.needs("flashinfer", "torch")]
 
 TUNER = """
-import torch
+import inspect, torch
 from types import SimpleNamespace
 from flashinfer import autotuner as theirs
 
@@ -18,7 +19,6 @@ gpu = SimpleNamespace(name="H100", multi_processor_count=132)
 torch.cuda.current_device = lambda: 0
 torch.cuda.get_device_properties = lambda device: gpu
 torch.cuda.is_current_stream_capturing = lambda: False
-timed = []
 
 class Runner(theirs.TunableRunner):
     def __init__(self, best):
@@ -29,16 +29,15 @@ class Runner(theirs.TunableRunner):
         pass
 
 def measure(tuner, runner, inputs, tactic, *args, **kwargs):
-    timed.append(tactic)
+    tuner.timed.append(tactic)
     return 1.0 + abs(tactic[0] - runner.best)
 
-# Below kernelcache's wrapper.
-wrapper = theirs.AutoTuner._profile_single_kernel
-wrapper.__closure__[wrapper.__code__.co_freevars.index("measure")].cell_contents = measure
+inspect.unwrap(theirs.AutoTuner._profile_single_kernel).__code__ = measure.__code__
 config = theirs.TuningConfig(
     dynamic_tensor_specs=(theirs.DynamicTensorSpec((0,), (0,), (4, 8), lambda n: n),)
 )
 tuner = theirs.AutoTuner.get()
+timed = tuner.timed = []
 
 def choose(best, tune=True, **options):
     "The tactic, and how many were timed for it."
@@ -61,7 +60,10 @@ def test_choices_are_kept_for_a_gpu_model_and_a_runners_settings(tmp_path):
     script = program(tmp_path, TUNER + ALONE)
     same = {"untuned": [-1, 0], "served": [[1, "b"], 0], "saved": True}
     cold = {"one": [[1, "b"], 6], "two": [[2, "c"], 6], "other": [[1, "b"], 6]}
-    assert site.run(script, "H200") == same | cold
+    done = site.cli("run", "--report", "r.json", "--", sys.executable, script, "H200")
+    assert json.loads(done.stdout.splitlines()[-1]) == same | cold
+    report = json.loads((site.folder / "r.json").read_text())
+    assert report["uncovered"] == [] and report["frameworks"]["flashinfer"]["builds"] == 6
     warm = {name: [tactic, 0] for name, (tactic, _) in cold.items()}
     assert site.run_moved(tmp_path / "pod", script, "H200") == same | warm
 

@@ -20,7 +20,7 @@ from types import ModuleType
 from typing import Any
 
 from kernelcache.errors import StoreError
-from kernelcache.integrations import Cache, FileGroup, compiled_outside
+from kernelcache.integrations import Cache, FileGroup, compiled_outside, phase
 from kernelcache.integrations.patches import (
     arguments,
     replace_function,
@@ -54,6 +54,8 @@ def _attach_to_dsl(package: ModuleType, cache: Cache) -> None:
     dsl = require(package, "CuTeDSL")
     require(dsl, "_get_dsl")
     require(dsl, "get_version")
+    base = require(import_module("cutlass.base_dsl.dsl"), "BaseDSL")
+    trace = require(base, "generate_original_ir")
     ir, helpers = map(import_module, ("cutlass._mlir.ir", "cutlass.base_dsl.cache_helpers"))
     load, dump = require(helpers, "load_cache_from_path"), require(helpers, "dump_cache_to_path")
     native = import_module("cutlass._mlir._mlir_libs._cutlass_ir")
@@ -82,6 +84,7 @@ def _attach_to_dsl(package: ModuleType, cache: Cache) -> None:
         return module
 
     compiler_type.compile = lower_once
+    base.generate_original_ir = phase("tracing", "cute", "a function")(trace)
     replace_function("cutlass", load, lambda *args, **kwargs: None)
     replace_function("cutlass", dump, lambda *args, **kwargs: None)
     # Older releases have neither of these.

@@ -23,7 +23,15 @@ from types import ModuleType
 from typing import Any
 
 from kernelcache.errors import StoreError
-from kernelcache.integrations import Cache, FileGroup, Files, Headers, fingerprint, is_installed
+from kernelcache.integrations import (
+    Cache,
+    FileGroup,
+    Files,
+    Headers,
+    fingerprint,
+    is_installed,
+    phase,
+)
 from kernelcache.integrations.patches import (
     arguments,
     replace_function,
@@ -83,7 +91,7 @@ def attach(warp: ModuleType, cache: Cache) -> None:
         folder = given["output_dir"]
         if folder and os.path.isdir(folder) and not os.access(folder, os.W_OK):
             return bool(own_compile(**given))  # Such as modules that an image came with.
-        with TemporaryDirectory() as empty:
+        with TemporaryDirectory() as empty, phase("tracing", "warp", given["self"].name):
             thread.compiled = False
             own_compile(**given | {"output_dir": (built := Path(empty, "module"))})
             folder = folder or Path(

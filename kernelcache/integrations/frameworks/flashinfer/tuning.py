@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from kernelcache.errors import CacheMiss, StoreError
-from kernelcache.integrations import Cache, FileGroup, Unkeyable, compiled_outside, fingerprint
+from kernelcache.integrations import Cache, FileGroup, Unkeyable, fingerprint, phase
 from kernelcache.integrations.patches import arguments, require, require_named
 
 _FILE = "choice.json"
@@ -45,7 +45,7 @@ def attach(package: ModuleType, cache: Cache) -> None:
     require_named(tuner_type, "_get_cache_key", "custom_op runner input_shapes extras")
     for name in ("_collect_metadata", "_tactic_to_json", "_json_to_tactic"):
         require(module, name)
-    thread, reported = _Thread(), set()
+    thread = _Thread()
 
     @functools.wraps(search)
     def search_cache(tuner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -71,18 +71,15 @@ def attach(package: ModuleType, cache: Cache) -> None:
 
     @functools.wraps(measure)
     def measure_one(tuner: Any, runner: Any, *args: Any, **kwargs: Any) -> Any:
-        if (last := thread.search) and any(each is runner for each in last.given["runners"]):
-            if not last.measured:
-                last.measured = True
-                try:
-                    last.group.get(accept=lambda files: False)  # It counts the miss.
-                except CacheMiss as error:  # From here, the tuner would blame the tactic.
-                    last.forbidden = error
-        elif (name := type(runner).__name__) not in reported:
-            reported.add(name)
-            advice = "only the results of AutoTuner.choose_one are stored"
-            compiled_outside("flashinfer", f"the autotuner measured {name}", advice, cache)
-        return measure(tuner, runner, *args, **kwargs)
+        last = thread.search
+        if last and not last.measured and any(each is runner for each in last.given["runners"]):
+            last.measured = True
+            try:
+                last.group.get(accept=lambda files: False)  # It counts the miss.
+            except CacheMiss as error:  # Were it raised here, the tuner would blame the tactic.
+                last.forbidden = error
+        with phase("tuning", "flashinfer", type(runner).__name__):
+            return measure(tuner, runner, *args, **kwargs)
 
     tuner_type.search_cache, tuner_type._profile_single_kernel = search_cache, measure_one
 
@@ -139,7 +136,7 @@ def _group(module: Any, given: dict[str, Any], cache: Cache) -> FileGroup:
         key[f"runner {index}"] = _their_key(given, runner).file_key
         key[f"settings of runner {index}"] = _settings(runner)
         try:
-            key[f"code of runner {index}"] = _code(type(runner))
+            key[f"code of runner {index}"] = _code(runner.__class__)
         except Unkeyable as error:
             refusal = str(error)
     group = FileGroup(
