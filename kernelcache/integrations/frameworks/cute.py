@@ -174,6 +174,7 @@ def _describe(given: dict[str, Any], dsl: Any, cache: Cache) -> FileGroup:
         name=_name(module),
         target=f"cuda:{chip[1]}" if chip else "cuda",
         toolchain=_toolchain(dsl),
+        keyed=["nvidia_cutlass_dsl"],
         cache=cache,
     )
     if written := _WRITES.search(pipeline):

@@ -175,6 +175,7 @@ def _describe(
         target=f"cuda:sm_{given['arch']}{given.get('arch_suffix', '')}" if "arch" in key else "cpu",
         toolchain=_toolchain(warp),
         headers=headers,
+        keyed=["warp"],
         cache=cache,
     )
     if not warp.config.cache_kernels:

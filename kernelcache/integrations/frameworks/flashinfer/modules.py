@@ -204,6 +204,7 @@ class _Module:
             target=target,
             toolchain=toolchain,
             headers=headers,
+            keyed=["flashinfer", "tvm_ffi"],
             cache=cache,
         )
         if unknown:

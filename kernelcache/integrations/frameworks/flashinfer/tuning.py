@@ -70,16 +70,17 @@ def attach(package: ModuleType, cache: Cache) -> None:
         return found
 
     @functools.wraps(measure)
-    def measure_one(tuner: Any, runner: Any, *args: Any, **kwargs: Any) -> Any:
+    def measure_one(*args: Any, **kwargs: Any) -> Any:
         last = thread.search
+        runner = last and arguments(measure, *args, **kwargs)["runner"]
         if last and not last.measured and any(each is runner for each in last.given["runners"]):
             last.measured = True
             try:
                 last.group.get(accept=lambda files: False)  # It counts the miss.
             except CacheMiss as error:  # Were it raised here, the tuner would blame the tactic.
                 last.forbidden = error
-        with phase("tuning", "flashinfer", type(runner).__name__):
-            return measure(tuner, runner, *args, **kwargs)
+        with phase("tuning", "flashinfer", last.group.name if last else "a tactic"):
+            return measure(*args, **kwargs)
 
     tuner_type.search_cache, tuner_type._profile_single_kernel = search_cache, measure_one
 
@@ -145,6 +146,7 @@ def _group(module: Any, given: dict[str, Any], cache: Cache) -> FileGroup:
         name=f"{given['custom_op']} tuning({key['shapes'][:100]})",
         target="gpu",
         device=gpu,
+        keyed=["flashinfer"],
         cache=cache,
     )
     if refusal or _may_hang(module, runners):
