@@ -251,7 +251,7 @@ _MAY_BE_EMPTY = ("layers", "trusted_dirs", "remote", "record", "tag", *_KEYS)
 # `kernelcache run` sets these for its command.
 _OTHER_VARIABLES = (
     *("KERNELCACHE_SKIP", "KERNELCACHE_INTEGRATIONS", "KERNELCACHE_JOURNAL", "KERNELCACHE_NVCC"),
-    *(_CONFIG, _DEFAULT_ROOT),
+    *("KERNELCACHE_RESTORING", _CONFIG, _DEFAULT_ROOT),
 )
 
 

@@ -1,4 +1,5 @@
 import os
+import subprocess
 import sys
 
 import hypothesis
@@ -7,7 +8,7 @@ import pytest
 import kernelcache as kc
 from kernelcache import default
 from kernelcache.remote import signing
-from tests.support import CountingCompiler, need_package, servers
+from tests.support import REPOSITORY, CountingCompiler, need_package, need_program, servers
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -45,6 +46,17 @@ def cxx(tmp_path, monkeypatch):
     compiler = CountingCompiler(tmp_path / "bin")
     monkeypatch.setenv("CXX", str(compiler.path))
     return compiler
+
+
+@pytest.fixture(scope="session")
+def fake_driver(tmp_path_factory):
+    if sys.platform == "darwin":
+        pytest.skip("a loader that reads LD_LIBRARY_PATH is absent")
+    folder = tmp_path_factory.mktemp("driver")
+    source = REPOSITORY / "tests/support/fake_driver.cpp"
+    command = [need_program("c++"), "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1"]
+    subprocess.run(command, check=True)
+    return folder
 
 
 @pytest.fixture

@@ -28,6 +28,8 @@ from kernelcache.settings import variable
 log = logging.getLogger("kernelcache")
 
 ENTRY_POINT_GROUP = "kernelcache.integrations"
+CUDA_DRIVER = "cuda_driver"
+"""The integration that `run` has for the driver's cache and torch's jiterator."""
 PROCESS_WATCH = "process_watch"
 """`--skip` takes this name too, for the watch that `run` keeps on the programs that start."""
 
@@ -63,7 +65,7 @@ def child_variables(environ: Mapping[str, str], skip: Iterable[str]) -> dict[str
     rows = integrations()
     listed = ",".join([environ.get(_SKIP, ""), *skip])
     skipped = {name.strip() for name in listed.split(",")} - {""}
-    valid = {*(row[0] for row in rows), deepgemm.NAME, PROCESS_WATCH}
+    valid = {*(row[0] for row in rows), deepgemm.NAME, PROCESS_WATCH, CUDA_DRIVER}
     if unknown := sorted(skipped - valid):
         raise SpecError(f"cannot skip {unknown[0]!r}{suggest(unknown[0], valid)}")
     warns = environ.get(variable("on_miss"), "").strip().lower() not in ("", "build")

@@ -9,12 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kernelcache.adapters.cuda import releases
 from kernelcache.base.scratch import Scratch
 from kernelcache.cache import journal
 from kernelcache.cache.events import Event
 from kernelcache.errors import KernelCacheError
 from kernelcache.integrations import known_folders
-from kernelcache.integrations.registry import PROCESS_WATCH, child_variables
+from kernelcache.integrations.registry import CUDA_DRIVER, PROCESS_WATCH, child_variables
 from kernelcache.manager import KernelCache
 from kernelcache.run import proof
 from kernelcache.run.helpers import Helper
@@ -24,6 +25,7 @@ from kernelcache.run.supervisor import Supervisor
 from kernelcache.run.until import Until
 
 if TYPE_CHECKING:
+    from kernelcache.run.driver_folders import DriverFolders
     from kernelcache.run.folders import KeptFolder
 
 # Large folders are looked at less often, so that looking takes about this share of a core.
@@ -53,13 +55,16 @@ def run(
         path = _open_journal(stack) if watched or strict or folders else None
         environ = {**os.environ, **settings.variables()}
         environ |= child_variables(environ, skip)
+        skipped = environ["KERNELCACHE_SKIP"].split(",")
+        driver = _driver_folders(cache, folders, CUDA_DRIVER in skipped, stack)
         kept = _restore(cache, command, folders, path, stack) if path and folders else []
         for folder in kept:
             environ |= folder.variables
+        if driver:
+            environ |= driver.variables
+            driver.before(command)
 
-        watches = (watched or strict) and PROCESS_WATCH not in environ["KERNELCACHE_SKIP"].split(
-            ","
-        )
+        watches = (watched or strict) and PROCESS_WATCH not in skipped
         watch = ProcessWatch(partial(proof.note_program, path)) if path and watches else None
         if gate:
             gate.before_server()
@@ -68,12 +73,14 @@ def run(
         )
         if settings.tag and settings.remote and not kept:  # Restoring has fetched the tag.
             stack.callback(Helper("fetch the tag", lambda: _prefetch(cache)).cancel)
-        look = partial(_look_at, kept) if kept else None
+        look = partial(_look_at, [*kept, *filter(None, [driver])]) if kept or driver else None
         status = gate.run(supervisor, look) if gate else supervisor.wait(look)
 
         told_to_end = supervisor.told_to_end is not None
         for folder in kept:
             folder.finish(succeeded=supervisor.status == 0, told_to_end=told_to_end)
+        if driver:
+            driver.finish(_events(path) if path else ())
         if path:
             for event in known_folders.growth(_events(path), path, folders):
                 cache.builds.emit(event)
@@ -123,7 +130,17 @@ def _restore(
     return kept
 
 
-def _look_at(folders: "list[KeptFolder]") -> float:
+def _driver_folders(
+    cache: KernelCache, kept: Sequence[str], skipped: bool, stack: ExitStack
+) -> "DriverFolders | None":
+    if not releases.of_driver():
+        return None
+    from kernelcache.run.driver_folders import DriverFolders
+
+    return stack.enter_context(DriverFolders(cache, kept, skipped=skipped))
+
+
+def _look_at(folders: "list[KeptFolder | DriverFolders]") -> float:
     started = time.process_time()
     for folder in folders:
         folder.look()

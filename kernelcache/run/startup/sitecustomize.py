@@ -54,6 +54,8 @@ _hook: "Any" = next((each for each in sys.meta_path if hasattr(each, "kernelcach
 if _hook is None:
     _hook = _load("import_hook.py").Watcher(os.environ.get("KERNELCACHE_INTEGRATIONS", ""))
     sys.meta_path.insert(0, _hook)
+    if os.environ.get("KERNELCACHE_RESTORING"):
+        _load("restore_gate.py").install(os.environ["KERNELCACHE_RESTORING"], _hook)
 _start(_hook)
 # The hidden one may chain to the next that it finds, which is this one again.
 if __name__ == "sitecustomize" and not hasattr(_hook, "has_chained"):

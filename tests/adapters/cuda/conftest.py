@@ -1,20 +1,6 @@
-import subprocess
-import sys
-
 import pytest
 
-from tests.support import REPOSITORY, need_program, run_python
-
-
-@pytest.fixture(scope="session")
-def fake_driver(tmp_path_factory):
-    if sys.platform == "darwin":
-        pytest.skip("a loader that reads LD_LIBRARY_PATH is absent")
-    folder = tmp_path_factory.mktemp("driver")
-    source = REPOSITORY / "tests/support/fake_driver.cpp"
-    command = [need_program("c++"), "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1"]
-    subprocess.run(command, check=True)
-    return folder
+from tests.support import REPOSITORY, run_python
 
 
 @pytest.fixture
