@@ -1,116 +1,172 @@
-"""A server's start on a GPU: cold, from its own warm cache, and on a new machine with a bundle."""
+"""Whole programs, from the start of the process to the first right result.
 
+Each starts cold, on a warm machine with its framework's defaults, and in a fresh pod that downloads
+its tag from a signed folder remote. The programs in `programs/` know nothing of kernelcache.
+"""
+
+import json
 import os
-import re
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
+from benchmarks import vllm_start
 from benchmarks.harness import Row, Unavailable, medians
 from kernelcache.adapters import platforms
 
-ROUNDS = 3
+ROUNDS = int(os.environ.get("KC_BENCH_ROUNDS", 3))
+COLD, WARM, STRICT = "a cold start", "its own warm cache", "`--strict`"
+
+
+class Program(NamedTuple):
+    title: str
+    packages: str
+    aim: Callable[[float], float] = lambda warm: warm + 0.5
+    """The most seconds that a pod may take, from those of a warm machine."""
+    needs_gpu: bool = True
+
+
 PROGRAMS = {
-    "triton_matmul": ("Triton, autotuned matmul", "torch triton"),
-    "compiled_llama": ("torch.compile, small Llama", "torch transformers"),
-    "cuda_extension": ("torch CUDA extension", "torch"),
-    "flashinfer_decode": ("FlashInfer, decode and RMSNorm", "torch flashinfer"),
-    "cupy_filters": ("CuPy, image filters", "cupy scipy"),
-    "jax_gradient": ("JAX, a gradient", "jax jax_plugins"),
+    "eager_torch": Program("Eager torch: special functions, complex, cuDNN attention", "torch"),
+    "triton_tuning": Program("Triton, three kernels that autotune", "torch", lambda s: 0.4 * s),
+    "numba_cpu": Program("Numba on the CPU, k-means", "numba", lambda s: s, needs_gpu=False),
+    "numba_cuda": Program("Numba on CUDA, six kernels", "numba_cuda", lambda s: s),
+    "triton_matmul": Program("Triton, autotuned matmul", "torch triton"),
+    "compiled_llama": Program("torch.compile, small Llama", "torch transformers"),
+    "cuda_extension": Program("torch CUDA extension", "torch"),
+    "flashinfer_decode": Program("FlashInfer, decode and RMSNorm", "torch flashinfer"),
+    "cupy_filters": Program("CuPy, image filters", "cupy scipy"),
+    "jax_gradient": Program("JAX, a gradient", "jax jax_plugins"),
+    "vllm": Program("vllm serve", "vllm"),
 }
 _KERNELCACHE = [sys.executable, "-m", "kernelcache"]
-_SETTINGS = ("KERNELCACHE_", "XDG_", "TRITON_", "TORCH", "FLASHINFER_", "CUPY_", "JAX_")
+_SETTINGS = (
+    *("KERNELCACHE_", "XDG_", "TRITON_", "TORCH", "FLASHINFER_", "CUPY_", "JAX_", "NUMBA_"),
+    *("CUDA_CACHE_", "PYTORCH_KERNEL_", "PYTHONDONTWRITEBYTECODE"),
+)
 
-Process = subprocess.Popen[str]
+
+class Failed(Exception):
+    """A program gave no right result."""
 
 
 class Machine:
     """A home folder and a temporary folder, which hold every cache."""
 
-    def __init__(self, folder: Path, program: str) -> None:
-        self.folder, self.program = folder, program
-        (folder / "tmp").mkdir(parents=True)
-        self.variables = {n: v for n, v in os.environ.items() if not n.startswith(_SETTINGS)} | {
-            "HOME": str(folder),
-            "TMPDIR": str(folder / "tmp"),
-            "KERNELCACHE_TRUST_PICKLES": "1",
-            "TRITON_CACHE_AUTOTUNING": "1",
-            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-        }
+    def __init__(self, home: Path, program: str, **variables: Path) -> None:
+        self.home, self._program = home, program
+        self.status = 0
+        """That of the last start."""
+        (home / "tmp").mkdir(parents=True)
+        self._variables = {n: v for n, v in os.environ.items() if not n.startswith(_SETTINGS)}
+        # Or JAX would take the memory of the programs that start beside it.
+        self._variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        given = {"HOME": home, "TMPDIR": home / "tmp", **variables}
+        self._variables |= {name: str(path) for name, path in given.items()}
 
     def kernelcache(self, *words: object) -> None:
         command = [*_KERNELCACHE, *map(str, words)]
-        subprocess.run(command, env=self.variables, check=True, stdout=subprocess.DEVNULL)
+        done = subprocess.run(command, env=self._variables, capture_output=True, text=True)
+        if done.returncode:
+            raise Failed(f"{command} exited with {done.returncode}:\n{done.stderr}")
 
-    def start(self, *before: str, **variables: str) -> Process:
-        command = [*before, sys.executable, "-P", str(Path(__file__).with_name("servers.py"))]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        environ = self.variables | variables
-        return subprocess.Popen([*command, self.program], env=environ, text=True, **pipes)
-
-    def start_alone(self) -> Process:
-        """JAX has no cache until it is given one, and keeps only slow compiles unless told."""
-        return self.start(
-            JAX_COMPILATION_CACHE_DIR=str(self.folder / "jax"),
-            JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
-        )
-
-    def start_with(self, bundle: Path) -> Process:
-        self.kernelcache("import", bundle)
-        return self.start(*_KERNELCACHE, "run", "--strict", "--")
-
-
-def _wait_for_imports(processes: Iterable[Process]) -> None:
-    for process in processes:
-        for line in process.stdout:
-            if line == "ready\n":
-                break
+    def start(self, *options: str) -> float:
+        """The seconds to the result. With `options`, it starts under `kernelcache run`."""
+        command = [*_KERNELCACHE, "run", *options, "--"] if options else []
+        command += [sys.executable, str(Path(__file__).parent / f"programs/{self._program}.py")]
+        with open(log := self.home / "log", "w") as errors:
+            started = time.perf_counter()
+            with subprocess.Popen(
+                command, env=self._variables, stdout=subprocess.PIPE, stderr=errors
+            ) as process:
+                times = [time.perf_counter() for line in process.stdout if line == b"right\n"]
+        if not times or (process.returncode and "--strict" not in options):
+            raise Failed(f"{command} exited with {process.returncode}:\n{log.read_text()[-3000:]}")
+        self.status = process.returncode
+        return times[0] - started
 
 
-def _seconds(process: Process) -> float:
-    out = process.communicate("\n")[0]
-    if process.returncode:
-        raise RuntimeError(f"{process.args!r} exited with {process.returncode}:\n{out}")
-    return float(re.findall(r"seconds: (\S+)", out)[-1])
+class Fleet:
+    """One program's machines, and their remote."""
+
+    def __init__(self, folder: Path, program: str) -> None:
+        self._folder, self._program = folder, program
+        self._remote, self._key = folder / "remote", folder / "ci.key"
+        self._remote.mkdir(parents=True)
+        self.own = Machine(folder / "own", program)
+
+    def publish(self) -> None:
+        """What CI does. Its folder then moves, so that no pod can use it."""
+        Machine(self._folder / "keys", self._program).kernelcache("keygen", self._key)
+        ci = self._machine("ci", KERNELCACHE_SIGNING_KEY=self._key)
+        ci.start("--tag", "app")
+        ci.kernelcache("push", "--tag", "app")
+        ci.home.rename(self._folder / "gone")
+
+    def pod(self, name: str) -> Machine:
+        return self._machine(name, KERNELCACHE_TRUSTED_KEYS=Path(f"{self._key}.pub"))
+
+    def compiles(self) -> int:
+        """What a pod under `--strict` is seen to compile."""
+        pod, file = self.pod("strict"), self._folder / "report.json"
+        pod.start("--tag", "app", "--strict", "--report", str(file))
+        if not pod.status:
+            return 0
+        print((pod.home / "log").read_text()[-3000:], file=sys.stderr)
+        report = json.loads(file.read_text())
+        return max(1, len(report["misses"]) + len(report["uncovered"]))
+
+    def _machine(self, name: str, **variables: Path) -> Machine:
+        variables["KERNELCACHE_REMOTE"] = self._remote
+        return Machine(self._folder / name, self._program, **variables)
 
 
-def run(folder: Path) -> Iterator[Row]:
-    if platforms.find("cuda").devices()[0].startswith("cuda: none"):
-        raise Unavailable("there is no NVIDIA GPU")
-    names = []
-    for name, (title, packages) in PROGRAMS.items():
-        if missing := [package for package in packages.split() if find_spec(package) is None]:
-            print(f"{title} is left out: {', '.join(missing)} is not installed")
+def _chosen(names: tuple[str, ...]) -> Iterator[str]:
+    if unknown := set(names) - PROGRAMS.keys():
+        raise Unavailable(f"there is no program {min(unknown)}; valid: {', '.join(PROGRAMS)}")
+    has_gpu = not platforms.find("cuda").devices()[0].startswith("cuda: none")
+    for name in dict.fromkeys(names or PROGRAMS):
+        program = PROGRAMS[name]
+        missing = [package for package in program.packages.split() if not find_spec(package)]
+        if missing := missing + ["an NVIDIA GPU"] * (program.needs_gpu and not has_gpu):
+            print(f"{program.title} is left out, for want of {', '.join(missing)}")
         else:
-            names.append(name)
-    own = {name: Machine(folder / name / "own", name) for name in names}
+            yield name
 
-    def make_bundle(name: str) -> None:
-        machine = Machine(folder / name / "builder", name)
-        _seconds(machine.start(*_KERNELCACHE, "run", "--"))
-        machine.kernelcache("export", folder / name / "bundle")
-        machine.folder.rename(folder / name / "gone")
 
-    def start_pair(name: str, number: int) -> list[Process]:
-        fresh = Machine(folder / name / f"new{number}", name)
-        return [own[name].start_alone(), fresh.start_with(folder / name / "bundle")]
+def run(folder: Path, *names: str) -> Iterator[Row]:
+    chosen, failed = list(_chosen(names)), []
+    fleets = {name: Fleet(folder / name, name) for name in chosen if name != "vllm"}
 
-    times: dict[str, list[list[float]]] = {name: [] for name in names}
-    with ThreadPoolExecutor(2 * len(PROGRAMS)) as pool:
-        bundles = pool.map(make_bundle, names)
-        cold = list(pool.map(lambda name: _seconds(own[name].start_alone()), names))
-        list(bundles)
-        for number in range(ROUNDS):  # All import together; then each works with the others idle.
-            pairs = list(pool.map(start_pair, names, [number] * len(names)))
-            _wait_for_imports(process for pair in pairs for process in pair)
-            for name, pair in zip(names, pairs, strict=True):
-                times[name].append(list(map(_seconds, pair)))
+    def prepare(fleet: Fleet) -> int:
+        fleet.publish()
+        return fleet.compiles()
 
-    for name, unprepared in zip(names, cold, strict=True):
-        theirs, ours = medians(times[name])
-        goal = theirs / max(1.15 * theirs, theirs + 0.3)
-        yield Row(PROGRAMS[name][0], ours, "its own warm cache", theirs, goal)
-        yield Row(PROGRAMS[name][0], ours, "a cold start", unprepared)
+    with ThreadPoolExecutor(2 * len(PROGRAMS)) as pool:  # Of these, only cold starts are timed.
+        colds = {name: pool.submit(fleet.own.start) for name, fleet in fleets.items()}
+        checks = {name: pool.submit(prepare, fleet) for name, fleet in fleets.items()}
+    for name, fleet in fleets.items():
+        title, _, aim, _ = PROGRAMS[name]
+        try:
+            cold, compiles = colds[name].result(), checks[name].result()
+            warm, pod = medians(
+                (fleet.own.start(), fleet.pod(f"pod{number}").start("--tag", "app"))
+                for number in range(ROUNDS)
+            )
+        except Failed as error:  # The others' minutes of compiling are not to be lost.
+            print(error, file=sys.stderr)
+            failed.append(name)
+            continue
+        yield Row(title, pod, WARM, warm, warm / aim(warm))
+        yield Row(title, pod, COLD, cold)
+        yield Row(title, compiles, STRICT, 0, 0, unit="")
+    if "vllm" in chosen:
+        (folder / "vllm").mkdir()
+        yield from vllm_start.run(folder / "vllm")
+    if failed:
+        raise Failed(f"no figures for {', '.join(failed)}")

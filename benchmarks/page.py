@@ -6,8 +6,9 @@ import re
 from html import escape
 from pathlib import Path
 
+from benchmarks.cold_start import COLD, STRICT, WARM
 from benchmarks.harness import Row
-from benchmarks.report import HEADING, line, times
+from benchmarks.report import HEADING, figure, line, times
 
 DOCS = Path(__file__).parents[1] / "docs"
 _PEERS = ("tvm-ffi", "torch", "ccache", "CuPy", "Triton", "TileLang", "load_inline")
@@ -38,12 +39,31 @@ def chart(rows: list[Row]) -> str:
     return "\n".join([head + 'font-family="sans-serif" font-size="11">', *parts, "</svg>\n"])
 
 
+def starts(rows: list[Row]) -> list[str]:
+    """The table of `cold_start`: a line for each program, and one for their sum."""
+    found = {(row.work, row.peer): row for row in rows}
+    programs = [(row, found[row.work, COLD].theirs) for row in rows if row.peer == WARM]
+    figures = [(row.ours, row.theirs, cold) for row, cold in programs]
+    pods, warms, colds = map(sum, zip(*figures, strict=True))
+    lines = [
+        "| Program | Cold | Warm machine | Fresh pod | Ratio | Aim |",
+        "|---|--:|--:|--:|--:|---|",
+    ]
+    for row, cold in [*programs, (Row("**All**", pods, WARM, warms, 1), colds)]:
+        work, pod, _, warm, ratio, aim = line(row)[2:-2].split(" | ")
+        if (check := found.get((work, STRICT))) and check.ours:
+            aim += f"; fails {STRICT}"
+        lines.append(f"| {' | '.join([work, figure(cold, 's'), warm, pod, ratio, aim])} |")
+    return lines
+
+
 def main() -> None:
     page, compared = (DOCS / "benchmarks.md").read_text(), []
     for name, suite in json.loads((DOCS / "figures.json").read_text()).items():
         rows = [Row(**row) for row in suite["rows"]]
         compared += [row for row in rows if any(peer in row.peer for peer in _PEERS)]
-        table = "\n".join([f"Measured on {suite['hardware']}.\n", HEADING, *map(line, rows)])
+        lines = starts(rows) if name == "cold_start" else [HEADING, *map(line, rows)]
+        table = "\n".join([f"Measured on {suite['hardware']}.\n", *lines])
         start = f"<!-- {name} -->\n"
         page = re.sub(rf"(?s){start}.*?(?=<!-- end -->)", f"{start}{table}\n", page)
     (DOCS / "benchmarks.md").write_text(page)
