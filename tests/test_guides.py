@@ -58,8 +58,10 @@ def test_the_first_kernel_then_warming_it_in_ci_and_asking_why(tmp_path):
 @pytest.mark.slow
 @pytest.mark.needs("torch", "obstore", "cryptography")
 def test_serving_a_compiled_model_from_s3_under_another_user(tmp_path, monkeypatch):
-    keygen, warm, start, export = blocks("guides/serving.md", "sh")
-    (program,) = blocks("guides/serving.md", "python")
+    need_program("curl")
+    port, page = str(servers.free_ports(1)[0]), "guides/serving.md"
+    texts = [text.replace("8000", port) for text in blocks(page, "sh") + blocks(page, "python")]
+    keygen, warm, start, export, program = texts
     ci = write(tmp_path / "ci/serve.py", program).parent
     (tmp_path / "s3").mkdir()
     with servers.seaweedfs(tmp_path / "s3") as endpoint, servers.another_users_folder() as pod:

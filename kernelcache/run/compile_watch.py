@@ -184,8 +184,10 @@ class Watcher:
         def call(*arguments: "Any", **options: "Any") -> "Any":
             # With that hook, Inductor saves what it times, and its integration tells of it.
             is_saved = arguments and getattr(arguments[0], "save_cache_hook", None)
-            caller = _caller()
-            if caller != "kernelcache" and not is_saved:
+            caller, above = _caller(), sys._getframe(1)  # noqa: SLF001
+            # CuPy learns NVRTC's release from an empty program.
+            asks = caller == "cupy" and getattr(above.f_locals.get("self"), "src", None) == ""
+            if caller != "kernelcache" and not (is_saved or asks):
                 write(self._journals, "outside", caller, what, reason=advice, kind="kernel")
                 self._log(caller, what, advice)
             return function(*arguments, **options)
