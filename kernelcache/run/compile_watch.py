@@ -10,7 +10,7 @@ import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterable
     from typing import Any
 
 _STORE = "store its result in a FileGroup"
@@ -55,11 +55,12 @@ _NO_CODE += r"(machine|(full)?version|specs))"
 _PLUMBING = ("subprocess", "os", "asyncio", "contextlib", "multiprocessing", "kernelcache_hook")
 
 
-def compile_by(program: str, arguments: "list[str]") -> "tuple[str, str] | None":
-    """If a program of this name makes code from these arguments: its sources, and the cure."""
+def compile_by(program: str, words: "Iterable[str]") -> "tuple[str, str] | None":
+    """If a program of this name makes code from these words: its sources, and the cure."""
     import re
 
     known = re.fullmatch(rf"(.+-)?((?P<driver>{_DRIVERS})|{_BACK_ENDS})(-[\d.]+)?", program)
+    arguments = list(words) if known else []
     if not (known and arguments) or any(re.fullmatch(_NO_CODE, word) for word in arguments):
         return None
     after = zip(["", *arguments], arguments)  # noqa: B905 - old releases lack `strict`.

@@ -41,7 +41,8 @@ def note_program(path: Path, process: int) -> None:
     folder, journals = Path(f"/proc/{process}"), [str(path)]
     with suppress(OSError, ValueError):  # It was killed meanwhile.
         words = os.fsdecode((folder / "cmdline").read_bytes()).split("\0")[:-1]
-        (called, *arguments), file = words, words[0]
+        file, *arguments = words
+        called = file
         with suppress(PermissionError):  # It has changed to another user.
             file = os.readlink(folder / "exe").removesuffix(" (deleted)")
         if os.path.basename(file).startswith(("ld-linux", "ld-musl")):
@@ -50,7 +51,7 @@ def note_program(path: Path, process: int) -> None:
         name, called = os.path.basename(file), os.path.basename(called)
         if _PYTHON.fullmatch(name):
             _note_python(path, folder, [called, *arguments])
-        elif found := compile_by(name, list(_expanded(arguments, folder / "cwd"))):
+        elif found := compile_by(name, _expanded(arguments, folder / "cwd")):
             what, line = f"{called} {found[0]}".strip(), " ".join(_line(process))
             write(journals, "compiler", "", what, reason=found[1], target=line, process=process)
         elif _is_denied_privileges(folder):

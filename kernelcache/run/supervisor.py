@@ -44,8 +44,8 @@ class Supervisor:
 
         `prepare` runs in the process that is to become the command.
         """
-        self.statuses: dict[int, int] = {}
-        """Of the children that have ended. A status is negative if a signal killed the child."""
+        self.statuses: dict[int, int | None] = {}
+        """Of each child that is awaited: None while it runs, negative if a signal killed it."""
         self.told_to_end: float | None = None
         """When the last signal came that asks a program to end."""
         self._leads = os.getpgrp() == os.getpid()
@@ -67,13 +67,14 @@ class Supervisor:
                     signal.signal(number, handler if handler is signal.SIG_IGN else signal.SIG_DFL)
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
                 _become(command, environ, parent)
+            self.statuses[self._child] = None
             signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         _let_go_of_descriptors(kept={2, *[1] * prints, *[0] * self._has_terminal})
 
     @property
     def status(self) -> int | None:
-        return self.statuses.get(self._child)
+        return self.statuses[self._child]
 
     def wait(self, look: Callable[[], float] | None = None) -> int:
         """The command's status."""
@@ -82,7 +83,8 @@ class Supervisor:
         self._move_terminal(self._child, os.getpgrp())
         for number in _SUSPENDING:
             signal.signal(number, signal.SIG_DFL)
-        return self.statuses[self._child]
+        assert self.status is not None
+        return self.status
 
     def serve(
         self, look: Callable[[], float] | None, is_over: Callable[[], bool] | None = None
@@ -140,7 +142,7 @@ class Supervisor:
         """Also takes the helpers, and the orphans that process 1 inherits."""
         with suppress(ChildProcessError):
             while (changed := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
-                if not os.WIFSTOPPED(changed[1]):
+                if changed[0] in self.statuses and not os.WIFSTOPPED(changed[1]):
                     self.statuses[changed[0]] = os.waitstatus_to_exitcode(changed[1])
                 elif changed[0] == self._child:
                     self._stop_too(os.WSTOPSIG(changed[1]))

@@ -47,18 +47,19 @@ class Until:
     def run(self, server: Supervisor, look: Callable[[], float] | None) -> int:
         """The status to end with. By then, the processes of both commands are gone."""
         client, alive = self._start(), time.monotonic()
+        server.statuses[client] = None
 
         def is_over() -> bool:
             # A server that exits with 0 may have left a daemon, or been told to by the client.
             nonlocal alive
             if server.status is None or _descendants(but=client):
                 alive = time.monotonic()
-            if client in server.statuses or server.status or server.told_to_end:
+            if server.statuses[client] is not None or server.status or server.told_to_end:
                 return True
             return time.monotonic() > alive + _GRACE_SECONDS
 
         server.serve(look, is_over)
-        status, own_status = server.statuses.get(client), server.status
+        status, own_status = server.statuses[client], server.status
         if server.told_to_end:  # It has the signal, and takes the time that it needs.
             server.serve(None)
             status = server.status or 1
