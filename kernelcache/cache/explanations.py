@@ -15,6 +15,8 @@ from kernelcache.store.records import Record
 
 _VAGUE = "else "
 """Begins the name of a fact that changes along with others. It is named only if they do not."""
+_GUARDED = "guarded "
+"""Begins the name of a fact that only tells one key's variants apart."""
 _SHORT = 100
 _SHOWN = 6
 
@@ -83,6 +85,8 @@ class Explainer:
                 names = _differing(record.parts, action.parts)
                 if ABOUT in record.metadata:  # Otherwise no fact is known to differ.
                     names += [n for n in _differing(about_of(record), facts) if n not in names]
+                if record.request != action.request:
+                    names = [name for name in names if not name.startswith(_GUARDED)]
                 found.append(_Candidate(record, names))
 
         def distance(each: _Candidate) -> tuple[float, ...]:

@@ -75,7 +75,7 @@ report(values=values)
     other = "import kernelcache.base.host as host\nhost.usable_cores = lambda: 99\ngradient()"
     assert "cores: " in site.fail(program(tmp_path, GRADIENT + other))
     longer = program(tmp_path, GRADIENT.replace("arange(3", "arange(4") + "gradient()")
-    assert "input shapes: tensor<3xf32> became tensor<4xf32>" in site.fail(longer)
+    assert "input shapes: [3] became [4]" in site.fail(longer)
     two = "--xla_force_host_platform_device_count=2"
     assert site.run(program(tmp_path, GRADIENT + ending), XLA_FLAGS=two) == {"values": [2, 5]}
     assert "custom_partitioning" in site.log and len(site.entries()) == 1

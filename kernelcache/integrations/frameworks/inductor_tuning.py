@@ -11,13 +11,28 @@ from types import ModuleType
 from typing import Any
 
 from kernelcache.errors import StoreError
-from kernelcache.integrations import Cache, FileGroup
+from kernelcache.integrations import Cache, FileGroup, phase
 from kernelcache.integrations.patches import require
 
-TRIGGER = "torch._inductor.runtime.autotune_cache"
+# By module: the class and the methods that time candidates. They are wrapped only for reports.
+_TUNERS = {
+    "torch._inductor.runtime.triton_heuristics": (
+        "CachingAutotuner",
+        ("autotune_to_one_config", "coordinate_descent_tuning"),
+    ),
+    "torch._inductor.select_algorithm": ("AlgorithmSelectorCache", ("benchmark",)),
+}
+
+TRIGGER = ("torch._inductor.runtime.autotune_cache", *_TUNERS)
 
 
 def attach(module: ModuleType, cache: Cache) -> None:
+    if module.__name__ in _TUNERS:
+        holder, methods = _TUNERS[module.__name__]
+        owner = getattr(module, holder, object)
+        for name in vars(owner).keys() & {*methods}:
+            setattr(owner, name, phase("tuning", "inductor", name)(vars(owner)[name]))
+        return
     tuner = require(module, "AutotuneCache")
     read, save = require(tuner, "_read", ""), require(tuner, "save")
     require(tuner, "local_cache")

@@ -23,7 +23,7 @@ from kernelcache.integrations.patches import (
     require_version,
 )
 
-TRIGGER = "jax._src.compiler"
+TRIGGER = ("jax._src.compiler", "jax._src.dispatch")
 
 _FILE = "executable.bin"
 _WRITTEN = "cache_key compile_time_secs module_name backend executable"
@@ -51,7 +51,15 @@ _hashers: ContextVar[dict[str, Any]] = ContextVar("kernelcache_jax")
 """For the key that JAX last made: the function that hashes each part."""
 
 
-def attach(compiler: ModuleType, cache: Cache) -> None:
+def attach(module: ModuleType, cache: Cache) -> None:
+    if module.__name__ == "jax._src.dispatch":
+        _time_tracing(module)
+    else:
+        _attach_compiler(module, cache)
+        _note_parts(import_module("jax._src.cache_key"))
+
+
+def _attach_compiler(compiler: ModuleType, cache: Cache) -> None:
     release = require(import_module("jax.version"), "__version__")
     require_version("JAX", release, "0.10")
     theirs = require(compiler, "compilation_cache")
@@ -129,12 +137,10 @@ def attach(compiler: ModuleType, cache: Cache) -> None:
     replace_function("jax", read, cache_read)
     replace_function("jax", write, cache_write)
     replace_function("jax", build, scope.wrap(build))
-    _observe()
 
 
-def _observe() -> None:
-    """Only for reports and reasons, so a release that lacks these names is cached all the same."""
-    keys, dispatch = map(import_module, ("jax._src.cache_key", "jax._src.dispatch"))
+def _note_parts(keys: ModuleType) -> None:
+    """Only for reasons, so a release that lacks this name is cached all the same."""
     if log_part := getattr(keys, "_log_cache_key_hash", None):
 
         def note_part(*args: Any, **kwargs: Any) -> Any:
@@ -143,6 +149,9 @@ def _observe() -> None:
             return log_part(*args, **kwargs)
 
         replace_function("jax", log_part, note_part)
+
+
+def _time_tracing(dispatch: ModuleType) -> None:
     if timer := getattr(dispatch, "LogElapsedTimeContextManager", None):
 
         class Timer(timer):  # type: ignore[misc, valid-type]

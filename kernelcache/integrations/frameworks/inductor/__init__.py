@@ -3,6 +3,7 @@
 keys       what a graph depends on that torch's key leaves out; `operators` and `wrappers` help
 labels     a graph's name and description
 graphs     looking graphs up, and storing them
+eager      running a graph uncompiled after a miss
 binaries   the same for C++
 sources    mending Inductor's folder, in which it goes on working
 """
@@ -13,12 +14,13 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from kernelcache.integrations import Cache
+from kernelcache.integrations import Cache, phase
 from kernelcache.integrations.patches import replace_function, require, require_named
 
 TRIGGER = (
     "torch",  # Before the program defines an operator,
     "torch._inductor.decomposition",  # or changes this table.
+    "torch._dynamo.convert_frame",
     "torch._inductor.codecache",  # Inductor's worker processes import this, but not the next.
     "torch._inductor.compile_fx",
 )
@@ -29,6 +31,11 @@ def attach(module: ModuleType, cache: Cache) -> None:
 
     if module.__name__ == "torch":
         _wrap([(require(module, "library").Library, "impl", operators.record_kernel)])
+    elif module.__name__ == "torch._dynamo.convert_frame":
+        from kernelcache.integrations.frameworks.inductor import eager
+
+        backend = require(import_module("torch"), "_TorchCompileInductorWrapper")
+        _wrap([(backend, "__call__", eager.forward), (module, "_compile", _trace)])
     elif module.__name__ == "torch._inductor.decomposition":
         operators.usual_decompositions.update(require(module, "decompositions"))
     elif module.__name__ == "torch._inductor.codecache":
@@ -40,7 +47,13 @@ def attach(module: ModuleType, cache: Cache) -> None:
         _attach_compiler(module, cache)
 
 
+def _trace(original: Callable[..., Any], /, code: Any, *args: Any, **kwargs: Any) -> Any:
+    with phase("tracing", "inductor", code.co_qualname):
+        return original(code, *args, **kwargs)
+
+
 def _attach_compiler(compile_fx: ModuleType, cache: Cache) -> None:
+    from kernelcache.integrations.frameworks.inductor import eager
     from kernelcache.integrations.frameworks.inductor.binaries import QUESTIONS, Binaries
     from kernelcache.integrations.frameworks.inductor.graphs import Graphs
     from kernelcache.integrations.frameworks.inductor.session import Session
@@ -79,6 +92,7 @@ def _attach_compiler(compile_fx: ModuleType, cache: Cache) -> None:
             *((builders, name, binaries.ask) for name in QUESTIONS if hasattr(builders, name)),
         ]
     )
+    _wrap([(compile_fx, "_compile_fx_inner", eager.backward)])
 
 
 def _wrap(seams: list[tuple[Any, str, Callable[..., Any]]]) -> None:

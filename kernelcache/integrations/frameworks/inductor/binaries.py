@@ -37,6 +37,7 @@ class Binaries:
         self._target_of, self._build = builder.get_target_file_path, builder.build
         self._checked: set[str] = set()
         self._portable: dict[str, str] = {}
+        self._about: dict[str, dict[str, str]] = {}
         self._answers: dict[str, Any] = {}
 
     def write(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
@@ -48,6 +49,7 @@ class Binaries:
             for prefix in (sys.prefix, sys.base_prefix):
                 command = command.replace(f"{prefix}/", "<python>/")
             self._portable[name] = fingerprint([given["content"], command])
+            self._about[name] = {"source": fingerprint(given["content"]), "C++ flags": command}
         return result
 
     def build(self, original: Original, /, builder: Any) -> None:
@@ -91,7 +93,8 @@ class Binaries:
         # A kernel that is missing from a stored graph is a compile in its own right.
         kind = "kernel" if keyed["kernel"] and not session.compiling else "support"
         name = "the C++ kernel of a stored graph" if kind == "kernel" else "torch.compile binary"
-        group = session.group("binary", key, kind=kind, name=name)
+        about = self._about.get(keyed["hash"]) or {"the folder of torch": torch.__path__[0]}
+        group = session.group("binary", key, kind=kind, name=name, about=about)
         with group.claim(_copier(path)) as files:
             if files is None:
                 self._compile(builder, group, {keyed[0]: Path(path)})

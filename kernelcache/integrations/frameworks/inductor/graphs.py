@@ -21,8 +21,14 @@ from torch._inductor.codecache import FxGraphCache
 
 from kernelcache.errors import StoreError
 from kernelcache.integrations import FileGroup, Files, Unkeyable, compiled_outside, fingerprint
+from kernelcache.integrations.frameworks.inductor import eager
 from kernelcache.integrations.frameworks.inductor.keys import Keys, Prints
-from kernelcache.integrations.frameworks.inductor.labels import describe, keyed_by
+from kernelcache.integrations.frameworks.inductor.labels import (
+    describe,
+    hashed_parts,
+    keyed_by,
+    modes,
+)
 from kernelcache.integrations.frameworks.inductor.quoted_lines import blanked
 from kernelcache.integrations.frameworks.inductor.session import Session
 from kernelcache.integrations.patches import arguments
@@ -58,6 +64,8 @@ class Compile:
     autograd: Request | None = None
     graph: Request | None = None
     bypass: str = ""
+    modes: dict[str, str] = field(default_factory=dict)
+    """As the program had set them. AOTAutograd changes them before Inductor gets the graph."""
     compiled: list[Request] = field(default_factory=list)
 
 
@@ -106,6 +114,10 @@ class Graphs:
                 request.holds_code = torch._functorch.config.bundled_autograd_cache
                 gm = gm.gm if isinstance(gm, torch._dynamo.utils.GmWrapper) else gm
             request.name, request.about = describe(inputs, weights, backward)
+            request.about |= hashed_parts(lines)
+            if owner is not FxGraphCache:
+                current.modes = modes()
+            request.about |= {} if backward else current.modes
             request.parts = self._keys.parts(gm, inputs, table, current.prints)
         except Exception as error:  # noqa: BLE001 - the miss tells it; a compile needs no key.
             request.refused = str(error) if isinstance(error, Unkeyable) else repr(error)
@@ -168,6 +180,8 @@ class Graphs:
             request = Request(FxGraphCache, "", {}, *label, refused=why)
         group = self._group(request)
         group.get(lambda files: False)  # torch has turned down all that there is.
+        if eager.is_possible(gm, backward=bool(more.get("is_backward"))) and group.skip_build():
+            raise eager.Uncompiled
         if current.bypass:
             what = f"a graph that torch cannot cache ({current.bypass.splitlines()[0]})"
             compiled_outside("inductor", what, _BYPASS_ADVICE, self._session.cache)

@@ -3,17 +3,31 @@
 import os
 import re
 import sys
+from collections import defaultdict
 from typing import Any
 
 import torch
 
-from kernelcache.integrations import fingerprint, this_machine
+from kernelcache.integrations import digest, fingerprint, this_machine
 from kernelcache.integrations.frameworks.inductor.keys import changed_settings
 
 _SHOWN = 3
 _PACKAGE = re.compile(r"/(?:site|dist)-packages/(\w+)")
 _PLAIN = (type(None), bool, int, float, str)
 _NOT_KEYED = ("TORCHINDUCTOR_CACHE_DIR", "TORCHINDUCTOR_COMPILE_THREADS")
+_HASHED = re.compile(r"\[(\w+)\] (\w+)")
+# The fields of torch's key that change along with others, or that `describe` has too.
+_FIELDS = {
+    "gm": "the traced operations, or a value that they read",
+    "example_inputs": "the strides or the shape of an input or a weight",
+    "fx_kwargs": "the graph's mode, such as CUDA graphs",
+    "inputs_to_check": "the alignment of an input",
+    "user_defined_triton_source": "the code of a Triton kernel",
+    "torch_version": "torch's own files",
+    "system_info": "the release of Triton or CUDA",
+    "inductor_config": "a setting of Inductor's that a variable has changed",
+    "cuda_matmul_settings": "a setting in torch.backends.cuda.matmul",
+}
 
 
 def describe(inputs: Any, weights: Any, backward: Any) -> tuple[str, dict[str, str]]:
@@ -36,11 +50,16 @@ def describe(inputs: Any, weights: Any, backward: Any) -> tuple[str, dict[str, s
         "input devices": ", ".join(dict.fromkeys(str(tensor.device) for tensor in tensors)),
         "inputs that require gradients": str(sum(tensor.requires_grad for tensor in tensors)),
         "weights": f"{len(fixed)} tensors, {sum(tensor.numel() for tensor in fixed)} values",
+        "weight dtypes": " ".join(dict.fromkeys(str(tensor.dtype) for tensor in fixed)),
         "torch": str(torch.__version__),
         "GPU": _gpu(),
         **_settings(),
         **_code(traced),
     }
+    sizes = [size for tensor in tensors for size in tensor.shape]
+    symbols = [each for each in [*inputs, *sizes] if isinstance(each, torch.SymInt)]
+    if hints := {f"{symbol}={symbol.node.hint}" for symbol in symbols}:
+        about["guarded sizes"] = ", ".join(sorted(hints))
     if any(tensor.device.type == "cpu" for tensor in tensors):
         about["thread count"] = str(torch.get_num_threads())
     return f"{function}({', '.join(shapes[:_SHOWN] + ['...'] * (len(shapes) > _SHOWN))})", about
@@ -55,6 +74,25 @@ def keyed_by(about: dict[str, str]) -> list[str]:
     return ["gpu", "compiler", "$OMP_NUM_THREADS", *["cores"] * by_cores]
 
 
+def modes() -> dict[str, str]:
+    cast = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+    return {
+        "gradients": "on" if torch.is_grad_enabled() else "off",
+        "autocast": ", ".join(str(torch.get_autocast_dtype(device)) for device in cast) or "off",
+    }
+
+
+def hashed_parts(lines: list[str]) -> dict[str, str]:
+    """A digest of each field of torch's key, so that no miss is left without a cause."""
+    hashes: dict[str, str] = defaultdict(str)
+    for found in filter(None, map(_HASHED.match, lines)):
+        hashes[found[2]] += found[1]
+    return {
+        f"else {_FIELDS.get(name, name)}": digest({name: text})[:16]
+        for name, text in hashes.items()
+    }
+
+
 def _gpu() -> str:
     """As it is in torch's keys, even those of graphs for the CPU."""
     system = torch._inductor.codecache.CacheBase.get_system()
@@ -62,13 +100,16 @@ def _gpu() -> str:
 
 
 def _settings() -> dict[str, str]:
-    changed = changed_settings(torch._inductor.config)
+    config = torch._inductor.config
+    changed, ignored = changed_settings(config), tuple(config._cache_config_ignore_prefix)
     found = {
         f"setting {name}": repr(value) if type(value) in _PLAIN else type(value).__name__
         for name, value in changed.items()
-        if name != "compile_threads" and not name.endswith(("_dir", "_path"))
+        if not name.startswith(ignored)
     }
     found["float32 matmul precision"] = str(torch.backends.cuda.matmul.fp32_precision)
+    found["default dtype"] = str(torch.get_default_dtype())
+    found["setting cache_key_tag"] = str(torch.compiler.config.cache_key_tag)
     found["deterministic algorithms"] = str(torch.are_deterministic_algorithms_enabled())
     names = [name for name in os.environ if name.startswith("TORCHINDUCTOR_")]
     # A variable with a longer value may hold an address with a password.

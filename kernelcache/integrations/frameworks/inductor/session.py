@@ -80,6 +80,8 @@ class Session:
 
     def group(self, what: str, key: str, parts: Mapping[str, str] = {}, **more: Any) -> FileGroup:
         more = {"name": f"torch.compile {what}", "kind": "note", "cache": self.cache, **more}
+        if more.get("about") and self.toolchain:  # The machine has only a digest of it.
+            more["about"] = {**more["about"], "C++ compiler": self.toolchain.get("compiler", "")}
         more["machine"] = more.get("machine") or self.machine
         more["keyed"] = ["torch", "python", *more.get("keyed", ["compiler"])]
         return FileGroup("inductor", {"key": f"{_RELEASE}: {what} {key}", **parts}, **more)
