@@ -28,6 +28,9 @@ FOLDER_VARIABLES = (
     *("OBJC_INCLUDE_PATH", "OBJCPLUS_INCLUDE_PATH"),
 )
 
+# In the path of each script that `run` puts before a compiler. See launcher/routing.py.
+_STAND_INS = ".stand-ins/"
+
 # Environments that take turns on one machine, with one compiler path, each keep their answer.
 _ANSWERS_KEPT = 4
 
@@ -131,7 +134,7 @@ def search(name: str, environ: Mapping[str, str]) -> list[str]:
     found: dict[str, str] = {}
     for folder in folders:
         path = os.path.join(environ.get("PWD", ""), folder, name)
-        if os.access(path, os.X_OK) and os.path.isfile(path):
+        if os.access(path, os.X_OK) and os.path.isfile(path) and _STAND_INS not in path:
             found.setdefault(str(os.lstat(path).st_ino), os.path.abspath(path))
     return list(found.values())
 

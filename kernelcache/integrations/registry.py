@@ -21,7 +21,7 @@ from kernelcache.cache import journal
 from kernelcache.errors import SpecError
 from kernelcache.integrations import frameworks
 from kernelcache.integrations.patches import Unsupported
-from kernelcache.launcher import deepgemm
+from kernelcache.launcher import deepgemm, routing
 from kernelcache.manager import KernelCache
 from kernelcache.settings import variable
 
@@ -65,7 +65,7 @@ def child_variables(environ: Mapping[str, str], skip: Iterable[str]) -> dict[str
     rows = integrations()
     listed = ",".join([environ.get(_SKIP, ""), *skip])
     skipped = {name.strip() for name in listed.split(",")} - {""}
-    valid = {*(row[0] for row in rows), deepgemm.NAME, PROCESS_WATCH, CUDA_DRIVER}
+    valid = {*(row[0] for row in rows), deepgemm.NAME, routing.NAME, PROCESS_WATCH, CUDA_DRIVER}
     if unknown := sorted(skipped - valid):
         raise SpecError(f"cannot skip {unknown[0]!r}{suggest(unknown[0], valid)}")
     warns = environ.get(variable("on_miss"), "").strip().lower() not in ("", "build")

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 
 from kernelcache.adapters import machine
@@ -16,13 +15,14 @@ from kernelcache.base.host import working_folder
 from kernelcache.cache.action import Action, Label
 from kernelcache.cache.build_cache import BuildCache
 from kernelcache.errors import StoreError, ToolchainError
+from kernelcache.launcher import renaming
 from kernelcache.launcher.command import NVCC_FLAGS, Command, NotUnderstood
 from kernelcache.launcher.request import BACKEND, Request
 from kernelcache.migrations.launcher import MARK
 
 PINNED = "the paths that it holds"
 """In an entry's ABI: `NAME=PATH` for each of the `places` that its results are tied to."""
-SOURCE, OUTPUT = "source", "output"
+SOURCE, SOURCE_NAME, OUTPUT = "source", "name", "output"
 _STYLE = "the language and colours of its messages"
 _STYLE_VARIABLES = (
     *("LC_ALL", "LC_CTYPE", "LC_MESSAGES", "LANG", "LANGUAGE", "COLUMNS", "NO_COLOR"),
@@ -59,7 +59,7 @@ def find_tools(
 def compile_action(
     request: Request, tools: Sequence[Tool], missing_tool: ToolchainError | None
 ) -> Action:
-    command, system = request.command, compilers.header_roots(tools)
+    command, system = request.command, system_roots(request.command, tools)
     words = words_of(command.options)
     if tools and tools[0].family == "clang" and "-grecord-gcc-switches" in words:
         raise NotUnderstood("clang puts the whole command line in the output")
@@ -70,8 +70,8 @@ def compile_action(
     here = places(request, tools)
 
     def is_in_place(pinned: str) -> bool:
-        pins = (pin.split("=", 1) for pin in shlex.split(pinned))
-        return all(here.get(name, path) == path for name, path in pins)
+        renames = renaming.needed(pinned, here)
+        return renames is not None and (request.may_rename or not renames)
 
     action.assume(**MARK)
     action.compatible = {
@@ -94,26 +94,36 @@ def version_action(tools: Sequence[Tool], missing_tool: ToolchainError | None) -
     return action
 
 
+def system_roots(command: Command, tools: Sequence[Tool]) -> dict[str, str]:
+    """The compiler's own folders that the command reads."""
+    every = {root: path for tool in tools for root, path in tool.roots.items()}
+    return every if command.links else compilers.header_roots(tools)
+
+
 def folders(request: Request, tools: Sequence[Tool]) -> dict[str, str]:
     """Every root's folder. Where there is no compiler, its own are left out."""
-    return request.folders | compilers.header_roots(tools)
+    return request.folders | system_roots(request.command, tools)
 
 
 def places(request: Request, tools: Sequence[Tool]) -> dict[str, str]:
     """The paths that are not in the request, and that a result may yet depend on."""
     command = request.command
     files = {SOURCE: os.path.realpath(command.source), OUTPUT: os.path.realpath(command.output)}
-    return folders(request, tools) | files
+    return folders(request, tools) | files | {SOURCE_NAME: os.path.basename(command.source)}
 
 
 def assumptions(
-    request: Request, tools: Sequence[Tool], held: Sequence[str], said: str
+    request: Request, tools: Sequence[Tool], held: Sequence[str], loose: Sequence[str], said: str
 ) -> dict[str, str]:
-    """More ABI, for results that are tied to the `held` places and came with these messages."""
+    """More ABI, for results that are tied to the `held` places and came with these messages.
+
+    The `loose` names in the paths of those places may be replaced.
+    """
     here = places(request, tools)
-    abi = {PINNED: join([f"{name}={here[name]}" for name in held])} if held else {}
+    pins = [*(f"{name}={here[name]}" for name in held), *renaming.pins(loose)]
+    abi = {PINNED: join(pins)} if pins else {}
     # nvcc's tools for device code read none of these variables.
-    return abi | {_STYLE: _style()} if said and request.command.suffix == ".o" else abi
+    return abi | {_STYLE: _style()} if said and request.command.suffix in ("", ".o") else abi
 
 
 def _action(

@@ -2,14 +2,15 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from kernelcache.cache.action import Library, Outputs
 from kernelcache.cache.build_cache import BuildCache
-from kernelcache.cache.events import Event
+from kernelcache.cache.events import Event, write_to_log
 from kernelcache.cache.hit import Hit
 from kernelcache.errors import StoreError, ToolchainError
-from kernelcache.launcher import actions
+from kernelcache.launcher import actions, renaming
 from kernelcache.launcher.command import NotUnderstood
 from kernelcache.launcher.replay import REPLAY, Replay, say
 from kernelcache.launcher.request import BACKEND, Request
@@ -22,6 +23,10 @@ class _Outdated(Exception):
     """A hit turned out to be an older release's entry that may be wrong."""
 
 
+class Missed(NotUnderstood):
+    """The command goes to the compiler after a miss, which has been counted as its compile."""
+
+
 def compile_once(request: Request) -> None:
     """Raises KernelCacheError, SystemExit with the status of a compiler that failed, or
     NotUnderstood if the command is left to the compiler."""
@@ -32,12 +37,13 @@ def compile_once(request: Request) -> None:
         actions.compile_action(request, tools, missing),
         actions.folders(request, tools),
     )
-    compiled = False
+    missed = compiled = False
 
     def build(folder: Path) -> Outputs:
         from kernelcache.launcher.compiling import compile_here
 
-        nonlocal compiled
+        nonlocal missed, compiled
+        missed = True
         outputs = compile_here(request, tools, action, builds.stamps, folder)
         compiled = True
         return outputs
@@ -54,16 +60,22 @@ def compile_once(request: Request) -> None:
             if why := old_entries.doubt(record, paths, replay.names_a_moved_folder(folders, read)):
                 action.obstacle = lambda other: why if old_entries.is_old(other) else None
                 raise _Outdated
-        replay.play(command, store.stream_blob(record.files[LIBRARY]), folders, read)
+        output: Iterable[bytes] = store.stream_blob(record.files[LIBRARY])
+        pinned = record.abi.get(actions.PINNED, "")
+        if renames := renaming.needed(pinned, actions.places(request, tools)):
+            output = [renaming.apply(renames, b"".join(output))]
+        replay.play(command, output, folders, read)
 
     try:
         try:
             builds.get_or_build(action, build, use, builds.settings.on_miss)
         except _Outdated:
             builds.get_or_build(action, build, use, builds.settings.on_miss)
-    except (StoreError, OSError) as error:
+    except (NotUnderstood, StoreError, OSError) as error:
         if not compiled:
-            raise NotUnderstood(str(error)) from None
+            if missed:  # So that the next miss says why.
+                builds.notes.write("untracked", action.request, str(error))
+            raise (Missed if missed else NotUnderstood)(str(error)) from None
         _warn(f"{command.output} was built but not stored: {error}")
 
 
@@ -92,8 +104,12 @@ def tell_version(nvcc: str) -> None:
 
 def note_uncached(compiler: str, why: NotUnderstood) -> None:
     what = f"{os.path.basename(compiler)}, because {why}"
-    advice = "compile one source at a time with -c, and with no option that uses more files"
-    _open().emit(Event("outside", BACKEND, what, reason=advice))
+    advice = "give the compiler only C or C++ sources, and no option that uses more files"
+    event, builds = Event("outside", BACKEND, what, reason=advice), _open()
+    if isinstance(why, Missed):
+        write_to_log(builds.settings.on_miss, event)
+    else:
+        builds.emit(event)
 
 
 def _open() -> BuildCache:

@@ -12,13 +12,14 @@ from kernelcache.adapters.toolchain.arguments import (
     parse,
     words_of,
 )
-from kernelcache.launcher.options import UNSAFE_VARIABLES, is_harmless
+from kernelcache.launcher.options import UNSAFE_VARIABLES, is_for_linker, is_harmless
+from kernelcache.launcher.routing import NO_CODE, SOURCES
 
 CWD = "cwd"
 """The root that stands for the working folder."""
 NVCC_FLAGS = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 
-_SOURCES = (".c", ".cc", ".cp", ".cpp", ".cxx", ".c++", ".C", ".cu")
+_LINK_INPUT = re.compile(r"[^-@].*\.(o|a|so(\.\d+)*)")
 # Each option that says what to make, and the suffix of that file.
 _PRODUCTS = {
     **dict.fromkeys(("-c", "--compile", "-dc", "--device-c"), ".o"),
@@ -42,7 +43,7 @@ class NotUnderstood(Exception):
 
 
 class Command:
-    """One compile. Raises NotUnderstood for any other command line.
+    """One compile, or compiles and their link. Raises NotUnderstood for any other command line.
 
     Each folder that it names becomes a root. In `keyed`, a root's name takes the place of an
     absolute path, so that a moved project still hits. A relative path stays as it is.
@@ -50,8 +51,10 @@ class Command:
 
     def __init__(self, compiler: str, words: Sequence[str], environ: Mapping[str, str], nvcc: bool):
         self.compiler, self.words, self.is_nvcc = compiler, list(words), nvcc
-        self.source = self.output = self.suffix = self.depfile = self.host_compiler = ""
-        self.source_root, self._environ = "", environ
+        self.output = self.suffix = self.depfile = self.host_compiler = ""
+        self._environ = environ
+        self.sources: list[tuple[str, str]] = []
+        """Each one's root, and its path as it was written. Only a link has several."""
         self.keyed: list[str] = []
         self.folders = {CWD: _working_folder(environ)}
         """Each root's folder, as it was written."""
@@ -59,6 +62,12 @@ class Command:
         """All but those about the output, with response files and nvcc's lists opened."""
         self.without_outputs: list[str] = []
         """The words, less those that say what to make and where."""
+        self.for_preprocessor: list[str] = []
+        """The options, less the sources and what only the linker reads."""
+        self.link_inputs: list[tuple[str, str]] = []
+        """The objects and libraries that it names by path: each one's root and name."""
+        self.library_roots: list[str] = []
+        """Of the folders where the linker is told to search."""
         self.products: list[str] = []
         """The options that say what to make."""
         self.forced: list[tuple[str, str]] = []
@@ -71,6 +80,8 @@ class Command:
 
         if unsafe := [name for name in UNSAFE_VARIABLES if name in environ]:
             raise NotUnderstood(f"{unsafe[0]} is set")
+        self.links = not any(a.words[0] in _PRODUCTS for a in self._opened(self._parse(words), 0))
+        self.keyed.clear()  # Of what that first reading found.
         before, after = (environ.get(name, "") if nvcc else "" for name in NVCC_FLAGS)
         self._read_variable(before)
         for argument in self._parse(words):
@@ -81,11 +92,17 @@ class Command:
         for name in ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH"):
             for folder in environ[name].split(os.pathsep) if environ.get(name) else ():
                 self.keyed.append(f"{name}={self._root(folder)[1]}")
+        if self.links:
+            self._read_link_variables()
         if re.search("missing-include-dirs|-Weverything", " ".join(words_of(self.options))):
             absent = (root for root, f in self.folders.items() if not os.path.isdir(f or "."))
             self.keyed += (f"no kc.{root}" for root in absent)
         self._settle_outputs()
         self.keyed += map(self._keyed_map, self.prefix_maps)
+
+    @property
+    def source(self) -> str:
+        return self.sources[0][1]
 
     def read_again(self) -> "Command":
         """The same, unless a response file has changed."""
@@ -134,6 +151,17 @@ class Command:
         if self._read(arguments) != arguments:
             raise NotUnderstood("a variable of nvcc's names an output")
 
+    def _read_link_variables(self) -> None:
+        # Linking a program also opens the libraries that its libraries need.
+        for name in [
+            "LIBRARY_PATH",
+            *["LD_LIBRARY_PATH"] * (not {"-shared", "--shared"} & {*self.keyed}),
+        ]:
+            for folder in self._environ[name].split(os.pathsep) if name in self._environ else ():
+                root, keyed = self._root(folder)
+                self.library_roots.append(root)
+                self.keyed.append(f"{name}={keyed}")
+
     def _read(self, arguments: Iterable[Argument]) -> list[Argument]:
         """Returns those that are not about where results go."""
         options = []
@@ -141,8 +169,30 @@ class Command:
             if not self._read_output(argument):
                 options.append(argument)
                 self.options.append(argument)
-                self._read_option(argument, for_nvcc=self.is_nvcc)
+                if not self._read_operand(argument):
+                    self.for_preprocessor += argument.words
+                    self._read_option(argument, for_nvcc=self.is_nvcc)
         return options
+
+    def _read_operand(self, argument: Argument) -> bool:
+        """Take a source, or what only the linker reads. Whether it was one of these."""
+        first = argument.words[0]
+        if self.is_nvcc and {"$", "`"} & {*"".join(argument.words)}:
+            raise NotUnderstood(f"nvcc hands {shlex.join(argument.words)} to a shell")
+        if self.links and is_for_linker(argument):
+            self.keyed += argument.words
+            return True
+        if first[:1] in "-@" or (self.sources and not self.links):
+            return False
+        folder, name = os.path.split(first)
+        root, keyed = self._root(folder)
+        self.keyed += [keyed, name, *_last_slashes(first)]
+        if self.links and _LINK_INPUT.fullmatch(first):
+            _check_regular(first)
+            self.link_inputs.append((root, name))
+        else:
+            self.sources.append((root, first))
+        return True
 
     def _read_output(self, argument: Argument) -> bool:
         """Take an option about where results go. Whether it was one."""
@@ -174,10 +224,10 @@ class Command:
         role, value, words = argument
         first, keyed = words[0], list(words)
         option = first if len(words) == 2 else first.removesuffix(value)
-        if self.is_nvcc and {"$", "`"} & {*"".join(words)}:
-            raise NotUnderstood(f"nvcc hands {shlex.join(words)} to a shell")
         if role in (*HEADER_FOLDERS, Role.QUOTE_FOLDER, Role.LIBRARY_FOLDER):
-            keyed = [option, self._root(self._plain_path(argument, for_nvcc))[1]]
+            root, folder = self._root(self._plain_path(argument, for_nvcc))
+            self.library_roots += [root] * (role is Role.LIBRARY_FOLDER)
+            keyed = [option, folder]
         elif role in (Role.FORCED_HEADER, Role.MACRO_FILE):
             _check_regular(name := self._plain_path(argument, for_nvcc))
             if os.path.isabs(name):
@@ -203,16 +253,11 @@ class Command:
             option, old, new = first.split("=")
             self.prefix_maps.append((option, old, new))
             keyed = []
-        elif first[:1] not in "-@" and not self.source and for_nvcc == self.is_nvcc:
-            self.source = first
-            self.source_root, folder = self._root(os.path.dirname(first))
-            keyed = [folder, os.path.basename(first)]
         elif not is_harmless(argument, for_nvcc):
             raise NotUnderstood(f"kernelcache does not know all that {shlex.join(words)} does")
-        is_file = role in (Role.FORCED_HEADER, Role.MACRO_FILE) or first == self.source
         self.keyed += keyed
-        if is_file and (slashes := re.search(r"//+(?=[^/]+$)", value)):  # `__FILE__` keeps them.
-            self.keyed.append(slashes[0])
+        if role in (Role.FORCED_HEADER, Role.MACRO_FILE):
+            self.keyed += _last_slashes(value)
 
     def _plain_path(self, argument: Argument, for_nvcc: bool) -> str:
         """nvcc reads `=` as a separator and a comma as a list; gcc reads `=` as the sysroot."""
@@ -239,12 +284,20 @@ class Command:
 
     def _settle_outputs(self) -> None:
         languages = [argument.value for argument in self.options if argument.role is Role.NAME]
-        stem, suffix = os.path.splitext(os.path.basename(self.source))
-        if not self.suffix or not os.path.isfile(self.source):
-            raise NotUnderstood("it does not compile one source file")
-        is_cuda = "cu" in languages if languages else suffix == ".cu"
-        if suffix not in _SOURCES or (is_cuda and not self.is_nvcc):
-            raise NotUnderstood(f"{self.source} is not C, C++, or CUDA for nvcc")
+        sources = [path for _, path in self.sources]
+        if not (sources and all(map(os.path.isfile, sources))):
+            raise NotUnderstood("it does not compile a source file")
+        if self.is_nvcc and sources[1:]:
+            raise NotUnderstood("it has nvcc compile several sources")
+        for source in sources:
+            is_cuda = "cu" in languages if languages else source.endswith(".cu")
+            if not source.endswith(SOURCES) or (is_cuda and not self.is_nvcc):
+                raise NotUnderstood(f"{source} is not C, C++, or CUDA for nvcc")
+        if self.links:
+            if languages or self.depfile_options:
+                raise NotUnderstood("it links, and names a language or asks for a depfile")
+            self.output = self.output or "a.out"
+        stem = os.path.splitext(os.path.basename(self.source))[0]
         target = self.output or f"{stem}.o"  # nvcc says so of a cubin or PTX too.
         self.output = self.output or stem + self.suffix
         if len(kinds := {"-MD", "-MMD"} & {*self.depfile_options}) > 1:
@@ -264,15 +317,22 @@ class Command:
             folder = os.path.dirname(path) or "."
             if not all(os.access(p, os.W_OK) for p in (folder, *filter(os.path.exists, [path]))):
                 raise NotUnderstood(f"{path} cannot be written")
-        if len({*map(os.path.realpath, [self.source, *written])}) <= len(written):
+        linked = (os.path.join(self.folders[root], name) for root, name in self.link_inputs)
+        read = {*map(os.path.realpath, [*sources, *linked])}
+        if len({*map(os.path.realpath, written)} - read) < len(written):
             raise NotUnderstood("it names one file for two purposes")
 
 
 def is_compile(words: Sequence[str]) -> bool:
     """Whether a command line makes code from a source, as a link or `--version` does not."""
-    if {"-E", "-M", "-MM", "-fsyntax-only", "-dryrun", "--dryrun", "-###"} & {*words}:
+    if {*NO_CODE} & {*words}:
         return False
-    return any(a.role is Role.OTHER and a.words[0].endswith(_SOURCES) for a in parse(words))
+    return any(a.role is Role.OTHER and a.words[0].endswith(SOURCES) for a in parse(words))
+
+
+def _last_slashes(path: str) -> list[str]:
+    """Those before the file's name, if there are several. `__FILE__` keeps them."""
+    return re.findall(r"//+(?=[^/]+$)", path)
 
 
 def _check_regular(path: str) -> None:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from kernelcache.adapters.toolchain import compilers, reports
+from kernelcache.adapters.toolchain import reports
 from kernelcache.adapters.toolchain.compilers import Tool
 from kernelcache.adapters.toolchain.input_recorder import Place
 from kernelcache.adapters.toolchain.processes import readable
@@ -28,7 +28,7 @@ def compile_here(
     OSError if the command is still to be done.
     """
     command = request.command
-    trace = Trace(request, compilers.header_roots(tools), stamps)
+    trace = Trace(request, actions.system_roots(command, tools), stamps)
     compiled = run_compiler(command, folder)
     _deliver(command, compiled)
     if status := compiled.status:
@@ -38,7 +38,10 @@ def compile_here(
         replay = _replay(command, compiled, inputs, actions.folders(request, tools))
         said = replay.without_locations(inputs.user)
         held = pins.held_places(command, tools, compiled, inputs, said)
-        action.assume(**actions.assumptions(request, tools, held, said))
+        held += [actions.SOURCE_NAME] * bool(request.temporary_source)
+        renames = held and request.may_rename
+        loose = pins.loose_names(request, tools, compiled, inputs, said) if renames else []
+        action.assume(**actions.assumptions(request, tools, held, loose, said))
         (folder / "replay.json").write_text(replay.encode())
     except OSError as error:  # The build has its files. Only the cache goes without.
         print(f"kernelcache: {command.output} is not stored: {error}", file=sys.stderr)
@@ -53,7 +56,7 @@ def _deliver(command: Command, compiled: Compiled) -> None:
     if not compiled.output.exists():
         Path(command.output).unlink(missing_ok=True)
     elif made := compiled.output.read_bytes():
-        write_output(command.output, [made])
+        write_output(command, [made])
     if command.depfile and compiled.depfile.exists():
         Path(command.depfile).write_bytes(compiled.depfile.read_bytes())
     say(compiled.stdout, compiled.stderr)

@@ -1,11 +1,12 @@
-"""The entry points of `kernelcache-cc` and `kernelcache-nvcc`."""
+"""The entry points: `kernelcache-cc`, `kernelcache-nvcc`, and the one that `run` puts in."""
 
 import gc
 import os
 import sys
 from contextlib import suppress
 
-from kernelcache.errors import KernelCacheError
+from kernelcache.errors import KernelCacheError, ToolchainError
+from kernelcache.launcher import routing
 from kernelcache.launcher.command import Command, NotUnderstood, is_compile
 from kernelcache.launcher.request import Request
 
@@ -40,11 +41,19 @@ def nvcc() -> int:
     return _launch(find_nvcc(os.environ), sys.argv[1:], True)
 
 
-def _launch(compiler: str, words: list[str], is_nvcc: bool) -> int:
+def automatic() -> int:
+    """For a program that believes it has started the compiler."""
+    compiler, *words = sys.argv[1:]
+    return _launch(compiler, words, "nvcc" in os.path.basename(compiler), unasked=True)
+
+
+def _launch(compiler: str, words: list[str], is_nvcc: bool, unasked: bool = False) -> int:
     gc.disable()  # The process is short, and collecting is a tenth of its imports' time.
     _restore_locale()
+    routing.hide_stand_ins()
+    os.environ.pop(routing.VARIABLE, None)  # What the compiler starts is part of this compile.
     try:
-        return 0 if _serve(compiler, words, is_nvcc) else _hand_over(compiler, words)
+        return 0 if _serve(compiler, words, is_nvcc, unasked) else _hand_over(compiler, words)
     except KernelCacheError as error:
         return _fail(str(error))
     except KeyboardInterrupt:
@@ -63,7 +72,7 @@ def _restore_locale() -> None:
             os.environb.pop(b"LC_CTYPE", None)
 
 
-def _serve(compiler: str, words: list[str], is_nvcc: bool) -> bool:
+def _serve(compiler: str, words: list[str], is_nvcc: bool, unasked: bool) -> bool:
     """Whether the command's work is done. If not, it is for the compiler as it is."""
     try:
         if is_nvcc and words == ["--version"]:
@@ -71,10 +80,13 @@ def _serve(compiler: str, words: list[str], is_nvcc: bool) -> bool:
 
             tell_version(compiler)
             return True
-        request = Request(Command(compiler, words, os.environ, is_nvcc))
+        request = Request(Command(compiler, words, os.environ, is_nvcc), may_rename=unasked)
         from kernelcache.launcher.cached import compile_once
 
-        compile_once(request)
+        try:
+            compile_once(request)
+        except ToolchainError as error:  # Such as an nvcc without gcc, which has words of its own.
+            raise NotUnderstood(str(error)) if unasked else error from None
     except NotUnderstood as why:
         if is_compile(words):
             from kernelcache.launcher.cached import note_uncached

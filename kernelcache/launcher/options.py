@@ -28,7 +28,15 @@ _NVCC_OPTIONS = (
     r"|generate-line-info|lineinfo|device-debug|G|debug|disable-warnings|res(ource)?-usage|restrict"
     r"|extra-device-vectorization|(ftz|fmad|prec-div|prec-sqrt|compress-mode|split-compile)=.*"
     r"|(static-global-template-stub|device-entity-has-hidden-visibility)=.*|no-compress|t\d+"
-    r"|Werror=.*|W[\w-]{2,})"
+    r"|shared|Werror=.*|W[\w-]{2,})"
+)
+_LINK_OPTIONS = r"-(s|static(-pie|-libgcc|-libstdc\+\+)?|(no-)?pie|no(stdlib|defaultlibs))"
+# What may follow `-Wl,`. Each option here opens no file of its own.
+_LINKER_OPTION = (
+    r"-O\d|-[sSxXE]|-B(symbolic(-functions)?|static|dynamic)|-z,[\w=-]+|--?(rpath|soname)[,=][^,]+"
+    r"|--(no-)?(as-needed|undefined|whole-archive|gc-sections|allow-shlib-undefined)"
+    r"|--(start|end)-group|--(en|dis)able-new-dtags|--?export-dynamic|--strip-(all|debug)"
+    r"|--sort-common|--hash-style=\w+|--build-id(=(none|sha1|md5))?|--exclude-libs[,=][\w.]+"
 )
 # One of the options for ptxas and its like. Any other value might name a file to write.
 _TOOL_OPTION = (
@@ -47,6 +55,13 @@ _SPECIAL_FEATURES = (
     *("input-charset", "depfile", "device-time-trace", "basic-block-sections", "no-integrated"),
     *("record-", "path-coverage", "analyzer", "debug-cpp", "temporal-profile", "codegen-data"),
 )
+
+
+def is_for_linker(argument: Argument) -> bool:
+    """Whether only the link reads the option, and the linker reports all that it leads to."""
+    if argument.role is Role.LIBRARY:
+        return bool(argument.value)
+    return bool(re.fullmatch(rf"{_LINK_OPTIONS}|-Wl(,({_LINKER_OPTION}))+", argument.words[0]))
 
 
 def is_harmless(argument: Argument, for_nvcc: bool) -> bool:

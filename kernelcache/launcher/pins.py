@@ -8,15 +8,16 @@ and the compile has none of the other ways for a path to get in.
 import os
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
-from kernelcache.adapters.toolchain import compilers
 from kernelcache.adapters.toolchain.arguments import words_of
 from kernelcache.adapters.toolchain.compilers import Tool
 from kernelcache.base.stamps import ABSENT
 from kernelcache.cache.action import Inputs
-from kernelcache.launcher import deepgemm
-from kernelcache.launcher.actions import OUTPUT, SOURCE
-from kernelcache.launcher.command import Command
+from kernelcache.launcher import deepgemm, renaming
+from kernelcache.launcher.actions import OUTPUT, SOURCE, system_roots
+from kernelcache.launcher.command import CWD, Command
+from kernelcache.launcher.request import Request
 from kernelcache.launcher.running import Compiled
 
 # With these, the output or the messages hold paths in a form that no search finds.
@@ -33,6 +34,8 @@ _ASKS_FOR_PATHS = re.compile(r"__builtin_(FILE|source_location)\b")
 _ASKS_FOR_NAMES = re.compile(r"__PRETTY_FUNCTION__|FUNCSIG|__builtin_(source_loc|dump_struct)")
 # nvcc names what is private to a source after a hash of the source's real path.
 _MODULE_NAME = re.compile(rb"_[0-9a-f]{8}_\d+_")
+# The C library prints this path and no more, so it is in the output as plain text.
+_ASSERTION = re.compile(r'''__assert_fail\s*\(\s*"(?:\\.|[^"\\])*+"\s*,\s*"[^"]*"''')
 # Compilers write other characters as escapes, so a search ends at the first of them.
 _PLAIN_START = re.compile(r"[ !#-\[\]-~]*")
 
@@ -41,7 +44,7 @@ def held_places(
     command: Command, tools: Sequence[Tool], compiled: Compiled, inputs: Inputs, said: str
 ) -> list[str]:
     """The names, as in `actions.places`. `said` is what a move cannot adjust of the messages."""
-    folders = {**command.absolute_folders(), **compilers.header_roots(tools)}
+    folders = {**command.absolute_folders(), **system_roots(command, tools)}
     code = [path.read_bytes() for path in (compiled.output, *compiled.device_code)]
     if _may_hold_any(command, tools, code, compiled.texts, inputs):
         held = {*folders}
@@ -60,6 +63,38 @@ def held_places(
     return sorted(held)
 
 
+def loose_names(
+    request: Request, tools: Sequence[Tool], compiled: Compiled, inputs: Inputs, said: str
+) -> list[str]:
+    """The temporary names that the output has only as plain text, for debuggers and assertions."""
+    command, output = request.command, compiled.output.read_bytes()
+    folders = command.absolute_folders()
+    names = {name for folder in folders.values() for name in renaming.temporary_names(folder)}
+    names |= {request.temporary_source} - {""}
+    if not names or command.is_nvcc or command.prefix_maps:
+        return []
+    if _has_debug_information(output):
+        is_compressed = os.fsencode(folders[CWD]) not in output
+        # A linker stores a string that ends another only once. Only gcc's DWARF 5 keeps the names
+        # of folders apart from those of variables.
+        is_apart = tools[0].family == "gcc" and b".debug_line_str" in output
+        if is_compressed or (command.links and not is_apart):
+            return []
+    texts = compiled.texts
+    if any(map(_ASKS_FOR_PATHS.search, texts)) or _may_hold_any(
+        command, tools, [output], texts, inputs
+    ):
+        return []
+    elsewhere = [
+        *(_ASSERTION.sub("", text) for text in texts),
+        *(said, *request.keyed, *system_roots(command, tools).values()),
+        *(path for _, path, _ in inputs.user),
+        *({*map(os.path.realpath, folders.values())} - {*map(os.path.normpath, folders.values())}),
+    ]
+    contents = [*map(os.fsencode, elsewhere), *(Path(p).read_bytes() for p in compiled.linked)]
+    return sorted(name for name in names if not any(name.encode() in each for each in contents))
+
+
 def _may_hold_any(
     command: Command,
     tools: Sequence[Tool],
@@ -69,11 +104,12 @@ def _may_hold_any(
 ) -> bool:
     """The output is asked as well as the options, since a wrapper may have added some."""
     words, (output, *device_code) = words_of(command.options), code
-    is_cxx = not command.source.endswith(".c") or "++" in command.compiler or "c++" in str(words)
+    is_c = all(path.endswith(".c") for _, path in command.sources)
+    is_cxx = not is_c or "++" in command.compiler or "c++" in str(words)
     # The key has what a prefix map does to the command's own folders, and to no others.
     others = (f"/{path}" for root, path, digest in inputs.user if root == "/" and digest != ABSENT)
     olds = tuple(old for _, old, _ in command.prefix_maps)
-    system = (f"{folder}/" for folder in compilers.header_roots(tools).values())
+    system = (f"{folder}/" for folder in system_roots(command, tools).values())
     return (
         any(map(_HIDES_PATHS.fullmatch, words))
         or output.startswith(_BITCODE)

@@ -52,7 +52,7 @@ class Replay:
             return paths.pop()
 
         said = [self._relocated(text, read, moved) for text in (self.stdout, self.stderr)]
-        write_output(command.output, output)
+        write_output(command, output)
         if command.depfile:
             Path(command.depfile).write_bytes(os.fsencode(self._depfile(command, folders)))
         say(*said)
@@ -95,13 +95,23 @@ class Replay:
         return "".join([" \\\n ".join([f"{targets}:", *paths]), "\n", *phony])
 
 
-def write_output(path: str, chunks: Iterable[bytes]) -> None:
-    """Whole or not at all, with the permissions that a compiler gives a new file."""
-    staged = Path(path).with_name(f".kc{os.urandom(8).hex()}.tmp")
+def write_output(command: Command, chunks: Iterable[bytes]) -> None:
+    """Whole or not at all, with the permissions that a compiler gives a new file.
+
+    An empty file is filled in place, as by binutils: a program may have it open, from `mkstemp`.
+    """
+    if (output := Path(command.output)).is_file() and not output.stat().st_size:
+        output.write_bytes(b"".join(chunks))
+        if command.links:
+            os.umask(mask := os.umask(0))
+            output.chmod(output.stat().st_mode | (0o111 & ~mask))
+        return
+    staged = output.with_name(f".kc{os.urandom(8).hex()}.tmp")
+    mode = 0o777 if command.links else 0o666
     try:
-        with staged.open("xb") as file:
+        with open(staged, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
             file.writelines(chunks)
-        staged.replace(path)
+        staged.replace(output)
     finally:
         staged.unlink(missing_ok=True)
 

@@ -5,18 +5,25 @@ from collections.abc import Mapping
 
 from kernelcache.base.hashes import join
 from kernelcache.base.stamps import hash_file
+from kernelcache.launcher import renaming
 from kernelcache.launcher.command import CWD, Command, NotUnderstood
 
 BACKEND = "launcher"
 
 
 class Request:
-    def __init__(self, command: Command) -> None:
+    def __init__(self, command: Command, may_rename: bool = False) -> None:
+        """With `may_rename`, a result made under other temporary names will do. See renaming.py."""
         try:
-            source = hash_file(command.source)
+            source = " ".join(hash_file(path) for _, path in command.sources)
         except OSError as error:
-            raise NotUnderstood(f"{command.source} cannot be read: {error.strerror}") from None
-        self.command = command
+            raise NotUnderstood(f"{error.filename} cannot be read: {error.strerror}") from None
+        self.command, self.may_rename = command, may_rename
+        self.temporary_source = _temporary_source(command) if may_rename else ""
+        """The source's name, if that is left out of the request."""
+        self.keyed = list(command.keyed)
+        if name := self.temporary_source:
+            self.keyed[self.keyed.index(name)] = f"kc.temporary{os.path.splitext(name)[1]}"
         self.folders = {root: command.path(folder) for root, folder in command.folders.items()}
         real = {root: os.path.realpath(folder) for root, folder in self.folders.items()}
         self._searched = {root: folder for root, folder in real.items() if root != CWD}
@@ -27,7 +34,7 @@ class Request:
             "backend": BACKEND,
             "compiler name": os.path.basename(command.compiler),
             "source": source,
-            "flags": join(command.keyed),
+            "flags": join(self.keyed),
             "folders named twice": self.also_among(self._searched),
         }
 
@@ -36,3 +43,11 @@ class Request:
         first = {path: root for root, path in reversed(list(others.items()))}
         pairs = ((root, first.get(path, root)) for root, path in self._searched.items())
         return " ".join(f"{root}={other}" for root, other in pairs if other != root)
+
+
+def _temporary_source(command: Command) -> str:
+    if command.is_nvcc or command.depfile or command.sources[1:]:
+        return ""
+    name = os.path.basename(command.source)
+    is_temporary = name in renaming.temporary_names(command.path(command.source))
+    return name if is_temporary and command.keyed.count(name) == 1 else ""

@@ -16,6 +16,7 @@ from kernelcache.cache.events import Event
 from kernelcache.errors import KernelCacheError
 from kernelcache.integrations import known_folders
 from kernelcache.integrations.registry import CUDA_DRIVER, PROCESS_WATCH, child_variables
+from kernelcache.launcher import routing
 from kernelcache.manager import KernelCache
 from kernelcache.run import proof
 from kernelcache.run.helpers import Helper
@@ -63,6 +64,8 @@ def run(
         if driver:
             environ |= driver.variables
             driver.before(command)
+        if routing.NAME not in skipped:
+            command = _route_compilers(cache, command, environ)
 
         watches = (watched or strict) and PROCESS_WATCH not in skipped
         watch = ProcessWatch(partial(proof.note_program, path)) if path and watches else None
@@ -92,6 +95,21 @@ def run(
     # A server's status after a signal says only that it was stopped. Shells add 128 to a signal.
     failed_by_itself = 0 < status <= 128 and (bool(gate) or not told_to_end)
     return 1 if complaints and not failed_by_itself else status, Report(events), complaints
+
+
+def _route_compilers(
+    cache: KernelCache, command: Sequence[str], environ: dict[str, str]
+) -> list[str]:
+    """Adds to `environ`, and returns what to start. The command may be make, or a compiler."""
+    store, folder = cache.builds.store, ""
+    with suppress(OSError):
+        if not cache.builds.tiers.distrust(store):
+            store.prepare()
+            folder = os.path.realpath(store.local)
+    environ |= routing.variables(folder)
+    words, path = routing.route(command, environ, environ)
+    environ |= {"PATH": path} if path else {}
+    return words
 
 
 def _open_journal(stack: ExitStack) -> Path:

@@ -2,7 +2,7 @@
 
 `clients/NAME.py` is a small program that makes the integration NAME compile, asserts that the
 result is right, and prints it. Its line `# contract: {JSON}` may give `needs` (packages), `marks`,
-and `fixture`, which returns variables.
+`fixture`, which returns variables, and `framework`, if reports have another name for it.
 """
 
 import json
@@ -57,7 +57,7 @@ class Machine(Site):
 
     def __init__(self, folder, client, **variables):
         super().__init__(folder, KERNELCACHE_TRUST_PICKLES=1, **variables)
-        self.framework = client.stem
+        self.framework = terms(client).get("framework", client.stem)
         self.program = shutil.copy(client, folder / "program.py")
 
     def serve(self, *options, before=(), status=0, **variables):

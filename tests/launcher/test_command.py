@@ -29,7 +29,9 @@ def read(line, **environ):
 @pytest.mark.parametrize(
     "line",
     [
-        *("gcc a.c", "gcc -c a.c b.c", "gcc -c absent.c", "gcc -c a.S", "clang -c a.cu"),
+        *("nvcc a.cu b.c", "gcc -c a.c b.c", "gcc -c absent.c", "gcc -c a.S", "clang -c a.cu"),
+        *("gcc a.o", "gcc a.c a.S", "gcc a.c -MD", "gcc -x c a.c", "gcc a.c b.c -o b.c"),
+        *("gcc a.c -Wl,-Map,a.map", "gcc a.c -Wl,-O1,-T,list", "gcc a.c -fuse-ld=gold"),
         *("gcc -c -x c -", "gcc -c a.c -o /dev/null", "gcc -c a.c -o absent/a.o"),
         *(
             f"gcc -c a.c {option}"

@@ -131,7 +131,7 @@ def test_failures_and_other_commands_are_the_compilers_own(launch, tmp_path):
     write(tmp_path / "bad.c", "int f( {")
     assert "bad.c:1:" in launch("gcc", "-c", "bad.c", cwd=tmp_path, status=1).stderr
     write(tmp_path / "main.c", "int main() { return 7; }")
-    done = launch("gcc", "main.c", "-o", "main", cwd=tmp_path, KERNELCACHE_ON_MISS="error")
+    done = launch("gcc", "main.c", "-B.", "-o", "main", cwd=tmp_path, KERNELCACHE_ON_MISS="error")
     assert "outside kernelcache: gcc, because" in done.stderr
     assert subprocess.run([tmp_path / "main"]).returncode == 7
     assert "Free Software" in launch("gcc", "--version", cwd=tmp_path).stdout

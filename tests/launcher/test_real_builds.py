@@ -164,3 +164,15 @@ def test_a_cmake_project_hits_after_a_move_and_ninja_still_sees_edits(launch, tm
         assert build(folder) == expected
     write(new / "include/value.h", "#define VALUE 4\n")
     assert build(new) == (2, 0, 44)
+
+
+def test_makes_nvcc_compiles_and_links_once_under_run(launch, tmp_path):
+    need_program("make")
+    write(tmp_path / "a.cu", "__global__ void k() {}\nint g();\nint main() { return g(); }\n")
+    write(tmp_path / "Makefile", "all:\n\tnvcc a.cu g.o -o program\n")
+    for value, counts in ((3, (1, 0)), (3, (1, 1)), (4, (2, 1))):
+        write(tmp_path / "g.cpp", f"int g() {{ return {value}; }}")
+        subprocess.run(["g++", "-c", "g.cpp"], cwd=tmp_path, check=True)
+        cli("run", "--", "make", "-C", tmp_path)
+        assert (subprocess.run([tmp_path / "program"]).returncode, launch.counts) == (value, counts)
+        (tmp_path / "program").unlink()

@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import subprocess
+import tempfile
 
 import pytest
 
@@ -38,6 +39,13 @@ OPTIONS = [
     *("-isystem ../second", "-Wmissing-include-dirs -I{}/absent"),
 ]
 VARIABLES = [{"LC_ALL": "C"}, {"LANG": "C"}, {"LANG": "C.UTF-8"}, {"GCC_COLORS": "warning=32"}]
+
+
+LINK_OPTIONS = [
+    *("-O2", "-Wall", "-g", "-s", "-shared -fPIC", "-shared -fPIC -Wl,-z,defs,-soname,libx.so"),
+    *("-Wl,-rpath,{}/second", "-Wl,--as-needed -lm", "-no-pie", "-Wl,-Map,a.map", "@../flags"),
+    *("-static-libgcc", "-Wl,--gc-sections -ffunction-sections", "-include optional.h"),
+]
 
 
 class Project:
@@ -76,12 +84,15 @@ class Project:
     def set_variable(self):
         self.variables |= self.rng.choice(VARIABLES)
 
+    def operands(self):
+        return ["-c", f"{self.base}/src/a.cpp"]
+
     def results(self, *start):
         """The status, the messages and all files that the command leaves."""
         shutil.rmtree(build := self.folder / "build")
         write(build / self.output, "from an earlier build")
         search = [f"-I{self.base}/{name}" for name in ("first", "second")]
-        words = ["-std=c++17", *search, *self.options, "-c", f"{self.base}/src/a.cpp"]
+        words = ["-std=c++17", *search, *self.options, *self.operands()]
         done = subprocess.run(
             [*start, *(word.format(self.folder) for word in words), "-o", self.output],
             cwd=build,
@@ -90,6 +101,39 @@ class Project:
         )
         files = {path.name: (path.stat().st_mode, content(path)) for path in build.iterdir()}
         return done.returncode, done.stdout, done.stderr, files
+
+
+class LinkedProject(Project):
+    """Two sources, an object, and a library that the linker has to search for."""
+
+    def __init__(self, folder, rng, source):
+        super().__init__(folder, rng, source)
+        self.options = " ".join(rng.sample(LINK_OPTIONS, 2)).split()
+        uses = "extern int given, sought; int main() { return VALUE + given + sought; }"
+        write(folder / "src/b.cpp", f'#include "value.h"\n{uses}\n')
+        self.assemble("given", "src/given.o")
+        self.assemble("sought", "second/libsought.a")
+
+    def assemble(self, name, path):
+        text = f".data\n.globl {name}\n{name}: .long {self.rng.randint(1, 1 << 30)}\n"
+        subprocess.run(["as", "--noexecstack", "-o", "x.o"], input=text.encode(), cwd=self.folder)
+        (self.folder / path).unlink(missing_ok=True)
+        make = {".o": ["cp", "x.o", path], ".a": ["ar", "rcD", path, "x.o"]}
+        command = make.get(path[-2:], ["ld", "-shared", "x.o", "-o", path])
+        subprocess.run(command, cwd=self.folder, check=True)
+
+    def edit_object(self):
+        self.assemble("given", "src/given.o")
+
+    def edit_library(self):
+        self.assemble("sought", "second/libsought.a")
+
+    def shadow_library(self):
+        self.assemble("sought", self.rng.choice(["first/libsought.a", "second/libsought.so"]))
+
+    def operands(self):
+        files = [f"{self.base}/src/{name}" for name in ("a.cpp", "b.cpp", "given.o")]
+        return [*files, f"-L{self.base}/first", f"-L{self.base}/second", "-lsought"]
 
 
 def content(path):
@@ -126,6 +170,26 @@ def test_every_result_is_the_compilers_own(launch, tmp_path, compiler, seed):
     assert builds and hits >= 3
 
 
+@pytest.mark.parametrize(
+    ("compiler", "seed"), [("g++", 1), pytest.param("clang++", 2, marks=pytest.mark.slow)]
+)
+def test_so_is_every_result_of_a_compile_and_link(launch, tmp_path, compiler, seed):
+    need_program(compiler)
+    rng = random.Random(seed)
+    for number, source in enumerate([SOURCES[1], SOURCES[3], SOURCES[-1]]):
+        project = LinkedProject(tmp_path / f"project{number}", rng, source)
+        edits = [project.edit_object, project.edit_library, project.shadow_library]
+        story = [source, project.base, project.options]
+        for change in (None, project.move, project.rename_output, *edits, project.edit):
+            if change:
+                change()
+                story.append(change.__name__)
+            ours = project.results(launch.folder / "kernelcache-cc", compiler)
+            assert ours == project.results(compiler), story
+    builds, hits = launch.counts
+    assert builds and hits >= 3
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("compiler", "source", "prefix_map", "builds"),
@@ -147,3 +211,16 @@ def test_a_path_that_is_folded_into_a_number(
         assert ours == project.results(compiler)
         project.move()
     assert launch.counts == (builds, 2 - builds)
+
+
+@pytest.mark.parametrize("product", ["-c", "-shared"])
+def test_an_empty_output_that_is_open_gets_the_result(launch, tmp_path, product):
+    write(tmp_path / "a.c", "int a;")
+    results = []
+    for start in ([], [launch.folder / "kernelcache-cc"], [launch.folder / "kernelcache-cc"]):
+        with tempfile.NamedTemporaryFile(dir=tmp_path) as file:
+            subprocess.run(
+                [*start, "gcc", product, "a.c", "-o", file.name], cwd=tmp_path, check=True
+            )
+            results.append((file.read(), os.stat(file.name).st_mode))
+    assert results[0] == results[1] == results[2] and launch.counts == (1, 1)

@@ -61,13 +61,14 @@ def test_a_command_that_is_killed_while_it_compiles_is_reported(run):
 
 
 def test_a_compiler_outside_the_cache_is_listed_and_fails_strict(run):
-    report, log = run(f"{JIT}\njit('a'); {GXX}; os.system('c++ -c k.cpp')", "--strict", status=1)
+    code = f"{JIT}\njit('a'); {GXX}; os.system('c++ -c k.cpp')"
+    report, log = run(code, "--strict", "--skip", "compilers", status=1)
     assert [line["what"] for line in report["uncovered"]] == ["c++ k.cpp"] * 2
     assert "put kernelcache-cc before" in log
 
 
 def test_the_command_itself_may_be_a_compiler(run, tmp_path):
-    done = cli("run", "--strict", "c++", "-c", "k.cpp", cwd=tmp_path, status=1)
+    done = cli("run", "--strict", "--skip=compilers", "c++", "-c", "k.cpp", cwd=tmp_path, status=1)
     assert "the command: c++ k.cpp" in done.stderr
 
 
@@ -81,7 +82,7 @@ def test_a_table_and_a_run_inside_another(tmp_path):
 
 def test_on_miss_warns_of_an_uncovered_compile(tmp_path):
     write(tmp_path / "k.cpp", "")
-    words = ["run", "--", sys.executable, "-c", GXX]
+    words = ["run", "--skip", "compilers", "--", sys.executable, "-c", GXX]
     assert cli(*words, cwd=tmp_path).stderr == ""
     write(tmp_path / "config/kernelcache/config.toml", "on_miss = 'error'")
     done = cli(*words, cwd=tmp_path)

@@ -158,7 +158,7 @@ def test_a_broken_kernelcache_does_not_break_the_import(tmp_path, old_triton):
 def test_a_skipped_framework_is_left_alone(old_triton):
     assert run("import triton", "--skip", "triton", PYTHONPATH=old_triton).stderr == ""
     assert run("import triton", KERNELCACHE_SKIP="triton", PYTHONPATH=old_triton).stderr == ""
-    with pytest.raises(kc.SpecError, match="valid: cupy, deep_gemm"):
+    with pytest.raises(kc.SpecError, match="valid: compilers, cu"):
         integrations.install(skip=["mojo"])
 
 

@@ -44,7 +44,7 @@ def strict(tmp_path):
 
     def strict(*words, way=(), status=None, **variables):
         report = tmp_path / "report.json"
-        words = [*way, "run", "--strict", "--report", report, *words]
+        words = [*way, "run", "--strict", "--skip", "compilers", "--report", report, *words]
         done = subprocess.run(
             [*RUN[:-1], *words], cwd=tmp_path, env=environment(**variables), capture_output=True
         )

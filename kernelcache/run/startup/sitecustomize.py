@@ -17,6 +17,7 @@ def _load(file: str) -> "Any":
     # By path, since importing it by name would import the whole package.
     path = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), file)
     hook = type(sys)("kernelcache_hook")
+    hook.__file__ = path
     SourceFileLoader(hook.__name__, path).exec_module(hook)
     return hook
 
@@ -56,6 +57,8 @@ if _hook is None:
     sys.meta_path.insert(0, _hook)
     if os.environ.get("KERNELCACHE_RESTORING"):
         _load("restore_gate.py").install(os.environ["KERNELCACHE_RESTORING"], _hook)
+    if os.environ.get("KERNELCACHE_COMPILERS"):
+        _load("../launcher/routing.py").start(_hook.when_imported)
 _start(_hook)
 # The hidden one may chain to the next that it finds, which is this one again.
 if __name__ == "sitecustomize" and not hasattr(_hook, "has_chained"):
