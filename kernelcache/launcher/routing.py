@@ -90,6 +90,7 @@ def start(when_imported: "Callable[[str, Callable[[Any], None]], None]") -> None
             command = f"PATH={shlex.quote(path)}; {text}" if path else text
         return run(command)
 
+    system.__module__, system.__qualname__ = "os", "system"  # As in `pool.map(os.system, ...)`.
     os.system = system
 
 

@@ -24,7 +24,8 @@ subprocess.run("./script", check=True, env=dict(os.environ))
 NAMES = ["absolute.c", "listed.c", "made.c", "script.c", "shell.c", "system.c"]
 
 OBSERVES = """
-import os, shutil, subprocess
+import os, pickle, shutil, subprocess
+assert pickle.loads(pickle.dumps(os.system)) is os.system
 print(os.environ["PATH"], shutil.which("gcc"), shutil.which("clang-0"))
 for command in (
     ["gcc", "--version"], ["gcc", "-c", "bad.c"], ["gcc", "warns.c"], ["gcc", "-c", "absent.c"],
