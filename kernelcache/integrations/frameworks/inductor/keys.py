@@ -134,7 +134,8 @@ def _stand_in(value: Any) -> Any:
         return str(value.dtype), str(value.shape)
     if _is_pass(value) and is_installed(value):
         # A library's pass holds its whole configuration, of which `uuid()` has what counts.
-        held = flat([vars(value)])
+        # vLLM's also note when they last ran, which can be before the graph is keyed.
+        held = flat([{n: each for n, each in vars(value).items() if not n.endswith("_time")}])
         kind = type(value).__qualname__, sys.modules[type(value).__module__]
         return kind, [each for each in held if _is_pass(each) or _is_programs(each)]
     return unwrapped(value)
