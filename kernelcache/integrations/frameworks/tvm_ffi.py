@@ -11,5 +11,5 @@ TRIGGER = "tvm_ffi.cpp"
 
 def attach(cpp: ModuleType, cache: Cache) -> None:
     version = require(import_module("tvm_ffi._version"), "__version__")
-    require_version("tvm-ffi", version, "0.1.11")
+    require_version("tvm-ffi", version, "0.1.10")
     install_drop_ins(cpp, import_module("kernelcache.compat.tvm_ffi"), cache)
