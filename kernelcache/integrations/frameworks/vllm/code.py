@@ -20,7 +20,6 @@ from kernelcache.integrations import digest
 _LOCAL = re.compile(r".*_(KEY|IPS?|HOST(NAME)?|PORT|CONFIG_ROOT|CACHE_(PATH|DIR)|BUNDLE_INDICES)")
 # In a RECORD, a file that is no script and no note of the installer's. Those hold paths.
 _RECORDED = re.compile(r"^(?!\.\.|[^/\n]*\.dist-info/)([^/,\n]+).*,sha256=.*", re.MULTILINE)
-_TOOLS = {"kernelcache", "pip"}
 
 
 class Installed(NamedTuple):
@@ -97,6 +96,6 @@ def _installed() -> Installed:
         points = [point for point in package.entry_points if point.group.startswith("vllm.")]
         plugins |= {point.module.partition(".")[0] for point in points}
         libraries |= set() if points else tops
-        if tops and not any(top in _TOOLS or "_kernelcache" in top for top in tops):
+        if tops and not any(top == "pip" or "kernelcache" in top for top in tops):
             hashes.add(sha256("".join(sorted(each[0] for each in matches)).encode()).hexdigest())
     return Installed(digest({"packages": " ".join(sorted(hashes))}), libraries, plugins)

@@ -15,7 +15,7 @@ import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -28,7 +28,7 @@ import torch
 from kernelcache.errors import StoreError
 from kernelcache.integrations import Cache, FileGroup, Files, Unkeyable, digest, this_machine
 from kernelcache.integrations.frameworks.vllm import code, reads
-from kernelcache.integrations.patches import require, require_named
+from kernelcache.integrations.patches import replace_function, require, require_named
 
 log = logging.getLogger("kernelcache")
 
@@ -48,7 +48,8 @@ class _Work:
     """A model that is being compiled or loaded, in a folder of its own."""
 
     folder: Path
-    guards: list[Any] = field(default_factory=list)
+    traced: Any = None
+    """What Dynamo has captured."""
 
 
 _current: ContextVar[_Work | None] = ContextVar("kernelcache_model", default=None)
@@ -101,10 +102,10 @@ def attach(decorators: ModuleType, cache: Cache) -> None:
         return compiled
 
     @functools.wraps(capture)
-    def capture_guards(*args: Any, **kwargs: Any) -> Any:
+    def capture_and_keep(*args: Any, **kwargs: Any) -> Any:
         captured = capture(*args, **kwargs)
         if work := _current.get():
-            work.guards += captured.graph_capture_output.output_graph.guards
+            work.traced = work.traced or captured.graph_capture_output
         return captured
 
     @functools.wraps(initialize)
@@ -114,9 +115,9 @@ def attach(decorators: ModuleType, cache: Cache) -> None:
         if not work:
             self.cache.clear()
 
-    setattr(decorators, load.__name__, load_stored)
+    replace_function(decorators.__name__, load, load_stored)
     wrapper.aot_compile, manager.initialize_cache = compile_and_store, initialize_cache
-    frames.fullgraph_capture = capture_guards
+    frames.fullgraph_capture = capture_and_keep
 
 
 @contextmanager
@@ -132,9 +133,11 @@ def _working() -> Iterator[_Work]:
 def _unquoted() -> AbstractContextManager[object]:
     """torch saves the lines of each stack that it notes. The program's may hold a secret."""
     getline, hidden = linecache.getline, {*map(str, code.foreign_files().values())}
-    return patch.object(
-        linecache, "getline", lambda at, *more: "...\n" if at in hidden else getline(at, *more)
-    )
+
+    def unquoted(filename: str, *args: Any, **kwargs: Any) -> str:
+        return "...\n" if filename in hidden else getline(filename, *args, **kwargs)
+
+    return patch.object(linecache, "getline", unquoted)
 
 
 def _can_be_keyed(model: Any) -> bool:
@@ -177,6 +180,7 @@ def _group(model: Any, decorators: Any, rank: str, cache: Cache) -> FileGroup:
         device=not on_cpu and platform.get_device_name(),
         machine=this_machine("instructions") if on_cpu else {},
         pickles=True,
+        keyed=("python", "vllm", "torch", "triton"),
         about=about,
         cache=cache,
     )
@@ -208,11 +212,11 @@ def _store(group: FileGroup, model: Any, compiled: Any, work: _Work) -> None:
     foreign, traced = code.foreign_files(), compiled.source_info().inlined_sources
     own = {each for each in traced if each.module.replace("__mp_main__", "__main__") in foreign}
     traced -= own
-    wanted = {*reads.expressions(work.guards), *(f"source_of({each.module!r})" for each in own)}
+    wanted = {f"source_of({each.module!r})" for each in own}
     try:
         if not _can_be_keyed(model):
             raise Unkeyable("code that extends the compiler was imported during the compile")
-        values = reads.evaluate(sorted(wanted), model)
+        values = reads.evaluate(sorted({*wanted, *reads.expressions(work.traced, model)}), model)
         compiled.save_compiled_function(str(work.folder / _MODEL))
     except Exception as error:  # noqa: BLE001 - the miss tells it; vLLM too goes on without.
         group.refuse(f"the model cannot be saved: {error}")
