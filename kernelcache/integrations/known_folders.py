@@ -33,7 +33,7 @@ class CacheFolder:
     variable: str
     framework: str
     module: str = ""
-    """Whose import shows that a program uses the folder. Empty if no report is to tell of it."""
+    """Whose import shows that a program uses the folder. Empty for a folder that is not known."""
     default: str = ""
     """Where it is without the variable. It may start with `{cache}` or `{temporary}`."""
     entries: str = ".+"
@@ -93,19 +93,21 @@ KNOWN = {
         CacheFolder(
             "SGLANG_JIT_CACHE_DIR",
             "sglang",
-            "",
+            "sglang.kernels.jit.utils.compile.loader",
             "~/.cache/sglang/jit",
             r".+/build-[^/]+/deps-[^/]+/.+",
+            seam="sglang.kernels.jit.utils.compile.loader:_find_prebuilt",
         ),
         CacheFolder(
             "VLLM_CACHE_ROOT",
             "vllm",
-            "",
+            "vllm.compilation.decorators",
             "{cache}/vllm",
             # That file lists vLLM's variables for diagnosis, up to 0.28 with the API key.
             r"torch_compile_cache/(?!(.*/)?cache_key_factors\.json$).+",
             pickles=True,
             movable=False,
+            seam="vllm.compilation.decorators:_try_load_aot_compiled_fn",
         ),
         CacheFolder(
             "QUACK_CACHE_DIR", "quack", "quack", "{temporary}/quack_cache", r".+\.o", seam=_CUTE

@@ -1,4 +1,4 @@
-# contract: {"needs": ["vllm"], "marks": ["servers"]}
+# contract: {"needs": ["vllm"], "marks": ["engines"]}
 import os
 
 os.environ["VLLM_TARGET_DEVICE"] = "cpu"
