@@ -38,7 +38,7 @@ _SEAMS = {
     "flashinfer.autotuner": (
         "AutoTuner._profile_single_kernel",
         "its autotuner timed a kernel",
-        "give `autotune` a cache file, and ship that",
+        "leave its results to the flashinfer integration",
     ),
     "torch._inductor.runtime.triton_heuristics": (
         "CachingAutotuner.bench",

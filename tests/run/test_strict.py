@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import kernelcache
-from tests.support import cli, environment, need_program, write
+from tests.support import cli, environment, need_program, servers, unprivileged, write
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux can watch processes")
 
@@ -102,6 +102,16 @@ def test_a_debugger_works_and_no_way_to_watch_is_a_failure(strict):
     way = ["run", "--report", os.devnull, "--", *tracer, *RUN[:-1]]
     (line,) = strict("true", way=way)
     assert "could not watch" in line and "neither seccomp nor ptrace" in line
+
+
+def test_it_needs_no_privilege():
+    with servers.another_users_folder() as home:
+        write(home / "k.c", "")
+        command = ["sh", "-c", "env -i PATH=/usr/bin /usr/bin/gcc -c k.c"]
+        words = [*unprivileged(servers.NOBODY), *RUN, "--strict", *command]
+        own = dict.fromkeys(("HOME", "TMPDIR", "XDG_CONFIG_HOME", "KERNELCACHE_DIR"), home)
+        done = subprocess.run(words, cwd=home, env=environment(**own), capture_output=True)
+        assert done.returncode == 1 and b"the command: gcc k.c" in done.stderr
 
 
 def test_without_the_watch_python_still_tells(strict, tmp_path):
