@@ -35,7 +35,7 @@ PROGRAMS = {
     "eager_torch": Program("Eager torch: special functions, complex, cuDNN attention", "torch"),
     "triton_tuning": Program("Triton, three kernels that autotune", "torch", lambda s: 0.4 * s),
     "numba_cpu": Program("Numba on the CPU, k-means", "numba", lambda s: s, needs_gpu=False),
-    "numba_cuda": Program("Numba on CUDA, six kernels", "numba_cuda", lambda s: s),
+    "numba_gpu": Program("Numba on CUDA, six kernels", "numba_cuda", lambda s: s),
     "triton_matmul": Program("Triton, autotuned matmul", "torch triton"),
     "compiled_llama": Program("torch.compile, small Llama", "torch transformers"),
     "cuda_extension": Program("torch CUDA extension", "torch"),
