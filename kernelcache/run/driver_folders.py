@@ -25,7 +25,7 @@ from kernelcache.run.driver_snapshots import DriverSnapshots, Restored
 from kernelcache.run.helpers import Helper
 
 LOCK_VARIABLE = "KERNELCACHE_RESTORING"
-"""Names a file that is locked until the folders are restored. `restore_gate.py` waits for it."""
+"""Names a file that is locked until the folders are restored. `driver_hook.py` waits for it."""
 
 _NO_ENTRY = re.compile(r"index|.*_tmp_\d+|\.nfs\w+")
 _LARGEST_DRIVER_CACHE = 4 * 1024**3
@@ -87,10 +87,11 @@ class DriverFolders(ExitStack):
             else:
                 why = f"{folder.path} cannot be written"
                 self._unseen.append(_unseen(kind.compiler, why, f"unset {kind.variable}"))
-        with open(scratch / "lock", "w") as lock:
+        with open(scratch / "lock", "wb", 0) as lock:
+            lock.write(os.fsencode("".join(folder.conditions() for folder in self._folders)))
             with suppress(OSError):  # Not every filesystem has locks.
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                self.variables[LOCK_VARIABLE] = lock.name
+                self.variables[LOCK_VARIABLE] = str(lock.name)
 
             def restore() -> object:
                 with lock:
@@ -161,6 +162,11 @@ class _Folder:
         """The files that the command has read or written, with their times of modification."""
         self._compiled: dict[str, int] = {}
         self._offered: dict[str, int] = {}
+
+    def conditions(self) -> str:
+        """What `driver_hook.py` checks: that the command neither moves it nor turns it off."""
+        kind, given = self._kind, {**os.environ, **self.variables}
+        return f"{kind.variable}={given[kind.variable]}\0{kind.switch}!={kind.off}\0"
 
     def is_writable(self) -> bool:
         with suppress(OSError):
@@ -265,7 +271,7 @@ def _notes_access(folder: Path) -> bool:
 
 
 def _starts_with_imports(command: Sequence[str]) -> bool:
-    """Whether it is a Python that loads `restore_gate.py`, and that has packages to import."""
+    """Whether it is a Python that loads `driver_hook.py`, and that has packages to import."""
     words = [shutil.which(command[0]) or command[0], *command[1:]]
     if (line := _text(words[0]).partition("\n")[0]).startswith("#!"):
         words = [word for word in line[2:].split() if not word.endswith("/env")] + words

@@ -105,6 +105,7 @@ class DriverSnapshots:
             NAME,
             {"folder": self._variable, "tag": tag},
             name=self._variable,
+            target="cuda",
             device=True,
             machine=self._machine,
             cache=self._cache,

@@ -152,6 +152,17 @@ def test_what_is_off_is_left_alone_and_fails_strict(machines):
     no_driver = machine("run", "--strict", *show, FAKE_DRIVER=0)
     assert done.stdout == skipped.stdout == no_driver.stdout == "\n"
 
+    code = "import os; os.environ['CUDA_CACHE_DISABLE'] = '%d'"
+    machine("run", "--strict", sys.executable, "-c", code % 0)
+    for command in (
+        [sys.executable, "-c", code % 1],
+        ["env", "CUDA_CACHE_PATH=elsewhere", sys.executable, "-c", "pass"],
+    ):
+        assert (
+            "the command changed CUDA_CACHE_"
+            in machine("run", "--strict", *command, status=1).stderr
+        )
+
 
 @pytest.mark.skipif(sys.platform != "linux", reason="/proc is absent")
 @pytest.mark.parametrize(

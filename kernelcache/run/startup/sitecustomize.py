@@ -31,6 +31,8 @@ def _start(hook: "Any") -> None:
         if journals:
             vars(sys)["kernelcache_journals"] = journals  # The program may clear its environment.
             _load("import_clock.py").watch(lambda line: compiles.append(journals, line))
+        if os.environ.get("KERNELCACHE_RESTORING"):
+            _load("driver_hook.py").watch_variables(os.environ["KERNELCACHE_RESTORING"], hook)
         notes = [f"{path}.code" for path in journals]
         if hasattr(sys, "addaudithook") and any(map(os.path.exists, notes)):
             _load("code_watch.py").watch(lambda note: compiles.append(notes, note))
@@ -56,7 +58,7 @@ if _hook is None:
     _hook = _load("import_hook.py").Watcher(os.environ.get("KERNELCACHE_INTEGRATIONS", ""))
     sys.meta_path.insert(0, _hook)
     if os.environ.get("KERNELCACHE_RESTORING"):
-        _load("restore_gate.py").install(os.environ["KERNELCACHE_RESTORING"], _hook)
+        _load("driver_hook.py").wait_for_restore(os.environ["KERNELCACHE_RESTORING"], _hook)
     if os.environ.get("KERNELCACHE_COMPILERS"):
         _load("../launcher/routing.py").start(_hook.when_imported)
 _start(_hook)

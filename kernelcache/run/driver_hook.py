@@ -1,8 +1,7 @@
-"""Holding a Python back from the CUDA driver until `run` has restored the driver's cache.
+"""What each Python does for `driver_folders.py`: wait for the restore, and tell if it moves them.
 
-Like `import_hook.py`, this file is loaded by its path in any Python. The way to the driver leads
-through an extension module, ctypes or another program, so each of those waits. Importing one of
-`_SLOW_IMPORTS` compiles nothing, so the restore may go on beside it.
+Like `import_hook.py`, this file is loaded by its path in any Python. The restore holds the file
+`lock`, which lists the folders' variables. `hook` is the `Watcher` of `import_hook.py`.
 """
 
 import fcntl
@@ -27,8 +26,11 @@ def _is_restored(lock: str, flags: int) -> bool:
     return True
 
 
-def install(lock: str, hook: "Any") -> None:
-    """The restore holds the file `lock`. `hook` is the `Watcher` of `import_hook.py`."""
+def wait_for_restore(lock: str, hook: "Any") -> None:
+    """The way to the driver leads through an extension module, ctypes or another program.
+
+    So each of those waits. Importing one of `_SLOW_IMPORTS` compiles nothing, and need not.
+    """
     if _is_restored(lock, fcntl.LOCK_NB):
         return
 
@@ -56,3 +58,25 @@ def install(lock: str, hook: "Any") -> None:
     hook.when_imported("subprocess", lambda module: guard(module.Popen, "_execute_child"))
     # Last, so that the integrations' own imports go on beside the restore too.
     hook.kernelcache_pending += [["", framework, wait] for framework in _FRAMEWORKS]
+
+
+def watch_variables(lock: str, hook: "Any") -> None:
+    """Each row of `lock` is `NAME=VALUE` or `NAME!=VALUE`, and must stay true."""
+    try:
+        with open(lock, "rb") as file:
+            expected = dict(os.fsdecode(row).split("=", 1) for row in file.read().split(b"\0")[:-1])
+    except OSError:
+        return
+
+    def check(name: str, value: str) -> None:
+        if expected.get(name, value) != value or expected.get(name + "!") == value:
+            why = "the command changed " + name
+            hook.compiles.unwatched("cuda_driver", why, "set that variable before `run`")
+
+    def putenv(name: "Any", value: "Any", put: "Any" = os.putenv) -> None:
+        put(name, value)
+        check(os.fsdecode(name), os.fsdecode(value))
+
+    os.putenv = putenv
+    for name in (each.rstrip("!") for each in expected):
+        check(name, os.environ.get(name, ""))
