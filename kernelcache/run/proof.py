@@ -32,6 +32,7 @@ log = logging.getLogger("kernelcache")
 
 # With these integrations off, a compile still shows: as a process, or as a call of NVRTC.
 _SEEN_ANYWAY = {"compilers", "cupy", "torch_extension", "tvm_ffi", "flashinfer"}
+_SUPPORT_MISS = ("support", "miss")
 _PYTHON = re.compile(r"(python|pypy)[\d.]*[a-z]{0,2}")
 _LAUNCHER = re.compile(r"\bkernelcache(-cc|-nvcc|[./]launcher)\b")
 
@@ -73,9 +74,16 @@ def conclusions(events: Sequence[Event], failure: str | None) -> Iterator[Event]
     launchers = {event.process for event in events if event.what == "launcher"}
     compiled = {event.process for event in events if event.what in ("miss", "build", "outside")}
     told = set(map(str, launchers & compiled))  # What these start is part of the same compile.
+    # A miss of what kernels need counts only once it is built, which a compile that fails never is.
+    unbuilt = {str(e.process): e.framework for e in events if (e.kind, e.what) == _SUPPORT_MISS}
+    for event in events:
+        if event.what == "build" or (event.kind, event.what) == ("kernel", "miss"):
+            unbuilt.pop(str(event.process), None)
     for event in compilers:
         line = event.target.split() or [str(event.process)]
         caller = next((started[each].framework for each in line if each in started), "the command")
+        if caller == "kernelcache":
+            caller = next((unbuilt[each] for each in line if each in unbuilt), caller)
         if caller != "kernelcache" and told.isdisjoint(line):
             yield replace(event, what="outside", framework=caller, kind="kernel", target="")
         told.add(line[0])

@@ -122,6 +122,13 @@ def test_without_the_watch_python_still_tells(strict, tmp_path):
     assert "<string>: gcc k.c" in strict(*off, sys.executable, "-c", code)
 
 
+def test_a_build_that_stores_nothing_is_still_a_compile(strict, tmp_path):
+    write(tmp_path / "k.c", "not C")
+    code = """import subprocess; from kernelcache.integrations import FileGroup
+with FileGroup("myjit", "a", kind="support").claim(): subprocess.run(["gcc", "-c", "k.c"])"""
+    assert strict(sys.executable, "-c", code) == ["myjit: gcc k.c"]
+
+
 def test_a_named_compile_may_be_allowed(strict, tmp_path):
     write(tmp_path / "probe.c", "")
     write(tmp_path / "pkg.py", "import subprocess; subprocess.run('gcc -c probe.c', shell=True)")
