@@ -174,11 +174,13 @@ def _describe(given: dict[str, Any], dsl: Any, cache: Cache) -> FileGroup:
         name=_name(module),
         target=f"cuda:{chip[1]}" if chip else "cuda",
         toolchain=_toolchain(dsl),
-        keyed=["nvidia_cutlass_dsl"],
+        keyed=["cutlass"],
         cache=cache,
     )
     if written := _WRITES.search(pipeline):
         group.refuse(f"the option {written[0]} asks the compiler for a file")
+    if dsl.envar.no_cache:
+        group.refuse("CUTE_DSL_NO_CACHE is set")
     if any(map(given.get, _REPORTS)):
         group.refuse("the options ask for the compiler's remarks or warnings")
     return group

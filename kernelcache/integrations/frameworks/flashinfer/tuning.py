@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from kernelcache.errors import CacheMiss, StoreError
 from kernelcache.integrations import Cache, FileGroup, Unkeyable, fingerprint, phase
@@ -20,6 +21,8 @@ from kernelcache.integrations.patches import arguments, require, require_named
 
 _FILE = "choice.json"
 _TOGETHER = "its ranks may tune together, and one that missed would wait for those that hit"
+
+_first_seen: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
 @dataclass
@@ -187,13 +190,15 @@ def _code(kind: type) -> str:
     return fingerprint(kind, keyed=["flashinfer", "torch"])
 
 
-@functools.lru_cache(maxsize=256)
 def _settings(runner: Any) -> str:
     """FlashInfer's key for a file leaves these out, though its key in memory has them.
 
     They are read once, since some runners fill in more as they run.
     """
-    return _plain({n: v for n, v in vars(runner).items() if not n.endswith("_cache")}, 3)
+    if runner not in _first_seen:
+        public = {name: v for name, v in vars(runner).items() if not name.endswith("_cache")}
+        _first_seen[runner] = _plain(public, 3)
+    return _first_seen[runner]
 
 
 def _plain(value: Any, depth: int) -> str:
