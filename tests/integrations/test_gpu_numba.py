@@ -39,6 +39,7 @@ report(results=out.copy_to_host().tolist())
 NO_DEVICE = """
 import _numba_cuda_redirector  # Its .pth file is not read where environments are stacked.
 from unittest.mock import MagicMock
+from cuda.bindings import driver as bindings
 from numba.cuda import dispatcher
 from numba.cuda.cudadrv import devices, driver
 
@@ -47,6 +48,7 @@ context.device.compute_capability = (int(os.environ.get("MAJOR", 8)), 0)
 devices.get_context = lambda *number: context
 dispatcher.get_current_device = lambda: context.device
 driver.Driver.get_version = lambda self: (13, 0)
+bindings.cuDriverGetVersion = lambda: (bindings.CUresult.CUDA_SUCCESS, 13000)
 """
 INSPECT = """
 import hashlib

@@ -173,6 +173,8 @@ def test_an_edit_rebuilds_what_depends_on_it_and_nothing_else(tmp_path):
     edit(value=5)
     changed = ["callee", "calls", "looks_up", "overloaded", "scales"]
     assert serve(site, script) == ({"results": [6, 5, 5, 5, -1]}, changed)
+    reasons = {miss["name"]: miss["reason"] for miss in site.report["misses"]}
+    assert "the code of callee" in reasons["calls"] and "an overload" in reasons["overloaded"]
 
 
 HISTORY = """
@@ -257,5 +259,5 @@ def test_what_cannot_be_stored_compiles_and_settings_are_keyed(tmp_path):
     assert {"beyond", "opening"} <= set(built) and not {"leaves", "listed"} & set(built)
     assert serve(site, script) == (found, [])
     reasons = {miss["name"]: miss["reason"] for miss in site.report["misses"]}
-    assert "object mode" in reasons["leaves"] and "listed" in reasons
+    assert "object mode" in reasons["leaves"] and "jitclass objects" in reasons["listed"]
     assert serve(site, script, NUMBA_BOUNDSCHECK=1)[0] == {"results": [44, True, 3]}

@@ -132,7 +132,7 @@ class Build:
             self.is_inner = True
             return None
         parts = self._parts or {"function": self.name}
-        where = self.where()
+        where = self.where() | {"keyed": ("python", "numba", "llvmlite", "numpy")}
         where["about"] = where.get("about", {}) | {
             f"else {meaning}": parts[part][:8]
             for part, meaning in _MEANINGS.items()

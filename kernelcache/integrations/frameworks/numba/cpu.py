@@ -82,6 +82,7 @@ class _Function(_OnCpu):
             "descriptor": _lightened(result.fndesc),
             "generator": _lightened(generator) if is_its_own else None,
             "signature": result.signature,
+            "start": list(result.reload_init),
             "environment": (env.env_name, env.globals.get("__name__"), env.consts),
         }
 

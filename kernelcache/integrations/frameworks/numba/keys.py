@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 import re
 import sys
 from collections import defaultdict
@@ -73,6 +74,9 @@ def parts(
 def about(reach: Reach, signature: object) -> dict[str, str]:
     """Of the globals, only numbers are shown: text may be a secret."""
     found = {"argument types": ADDRESS.sub("", str(signature))}
+    for name, value in os.environ.items():
+        if name.startswith("NUMBA_") and not _NOT_IN_CODE.fullmatch(name.removeprefix("NUMBA_")):
+            found[name] = value
     for function in [d.py_func for d in reach.objects if is_dispatcher(d)][:20]:
         code, scope = function.__code__, function.__globals__
         numbers = [c for c in code.co_consts if isinstance(c, int | float)]

@@ -62,7 +62,6 @@ def save(library: Any, objects: list[Any] | None, symbols: frozenset[str]) -> di
         "code": (library.name, "object", (machine_code, module.as_bitcode())),
         "needs": declared | (recursive - defined),
         "recursive": bool(recursive),
-        "start": list(library._reload_init),
         "environments": [(e.env_name, e.globals.get("__name__"), e.consts) for e in environments],
         "pointers": {n: _sources(n, objects) for n in variables if objects and _POINTER in n},
         # The code holds pickles. They copy a class of `__main__`, unless they find it by this id.
@@ -84,7 +83,7 @@ def join(codegen: Any, saved: dict[str, Any], objects: list[Any]) -> bool:
     for place, what in sources:
         if what == "box":
             boxing._specialize_box(objects[place].instance_type)
-    for start in saved["start"]:
+    for start in saved.get("start", ()):
         start()
     for name in saved["needs"]:
         known = name.startswith(("llvm.", _RECURSIVE, _POINTER))
@@ -118,7 +117,7 @@ def load(codegen: Any, saved: dict[str, Any]) -> Any:
     # As after a compile, so that it can be inspected and linked into its callers.
     library._final_module, library._shared_module = library._shared_module, None
     library._compiled_object, library._disable_inspection = machine_code, False
-    library._reload_init.update(saved["start"])
+    library._reload_init = set(saved.get("start", ()))
     library._finalize_dynamic_globals()
     codegen._rtlinker.scan_defined_symbols(library._final_module)
     codegen._rtlinker.resolve(codegen._engine)
