@@ -58,8 +58,14 @@ def threads(values):
 
 @njit
 def addresses(i): return LARGE[i] + cosine(0.0)
+@njit(["i8(i8)", "f8(f8)"], locals={"y": numba.int32}, fastmath={"nsz", "arcp", "afn", "reassoc"})
+def typed(x):
+    y = 1
+    if x > 0:
+        y = 2
+    return x * y
 @njit
-def twice(x): return 2 * x
+def twice(x): return typed(x)
 @njit
 def apply(f, x): return f(x)
 @njit

@@ -50,8 +50,9 @@ class _OnCpu(Build):
 class _Function(_OnCpu):
     def __init__(self, owner: Any, function: Any, cache: Cache, signature: Any, *more: Any) -> None:
         super().__init__(owner, function.__qualname__, cache)
-        self._signature, self._more, self._options = signature, more, ""
-        self.code, self.flags = owner, None
+        self._signature, self._more = signature, more
+        self._options: dict[str, str] = {}
+        self.flags: Any = None
 
     def key(self) -> dict[str, str]:
         if type(getattr(self.owner, "targetctx", self.context)) is not CPUContext:
@@ -63,13 +64,14 @@ class _Function(_OnCpu):
             flags = maker._customize_flags(flags)
         if flags.force_pyobject:
             raise Unkeyable("it runs in object mode")
-        self._options = flags.summary()
-        code, settings = (self.code, self._more), keys.settings(config)
+        options = flags.values() | {"fastmath": sorted(getattr(flags.fastmath, "flags", ()))}
+        self._options = {f"the option {name}": str(value) for name, value in options.items()}
+        code, settings = (self.owner, self._more), keys.settings(config)
         found = keys.parts(self.reach, self.context, code, self._signature, settings)
-        return found | {"options": flags.get_mangle_string()}
+        return found | {"options": digest(self._options)}
 
     def where(self) -> dict[str, Any]:
-        about = keys.about(self.reach, self._signature[0]) | {"options": self._options}
+        about = keys.about(self.reach, self._signature[0]) | self._options
         return super().where() | {"about": about}
 
     def pack(self, result: Any) -> Any:

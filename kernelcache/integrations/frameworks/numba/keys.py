@@ -71,9 +71,9 @@ def parts(
     return found | {"settings": digest(config)}
 
 
-def about(reach: Reach, signature: object) -> dict[str, str]:
+def about(reach: Reach, types: Iterable[object]) -> dict[str, str]:
     """Of the globals, only numbers are shown: text may be a secret."""
-    found = {"argument types": ADDRESS.sub("", str(signature))}
+    found = {"argument types": ADDRESS.sub("", "; ".join(map(str, types)))}
     for name, value in os.environ.items():
         if name.startswith("NUMBA_") and not _NOT_IN_CODE.fullmatch(name.removeprefix("NUMBA_")):
             found[name] = value

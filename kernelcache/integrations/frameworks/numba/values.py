@@ -146,7 +146,9 @@ def _dispatcher(dispatcher: Any) -> object:
     function, compiler = dispatcher.py_func, getattr(dispatcher, "_compiler", None)
     options = dict(getattr(dispatcher, "targetoptions", {}))
     options.pop("extensions", None)  # They act when a CUDA kernel is launched.
-    parts = [function, sorted(options.items()), getattr(dispatcher, "locals", None)]
+    # A compile adds its own names for these variables, such as "x.1".
+    declared = {n: t for n, t in getattr(dispatcher, "locals", {}).items() if n.isidentifier()}
+    parts = [function, sorted(options.items()), declared]
     parts.append(getattr(compiler, "pipeline_class", None))
     if package_of(function) in KEYED:  # Numba has many functions of one name, and closures.
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
