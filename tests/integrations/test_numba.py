@@ -180,7 +180,7 @@ def test_an_edit_rebuilds_what_depends_on_it_and_nothing_else(tmp_path):
     changed = ["callee", "calls", "looks_up", "overloaded", "scales"]
     assert serve(site, script) == ({"results": [6, 5, 5, 5, -1]}, changed)
     reasons = {miss["name"]: miss["reason"] for miss in site.report["misses"]}
-    assert "the code of callee" in reasons["calls"] and "an overload" in reasons["overloaded"]
+    assert "the code of callee" in reasons["calls"] and "extensions" in reasons["overloaded"]
 
 
 HISTORY = """

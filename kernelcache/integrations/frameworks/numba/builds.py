@@ -39,13 +39,6 @@ from kernelcache.integrations.frameworks.numba.values import Made, Reach, is_dis
 log = logging.getLogger("kernelcache")
 
 _FILE = "function.pickle"
-_MEANINGS = {
-    "code": "a function or value that it uses",
-    "signature": "a class or function among its arguments",
-    "extensions": "an overload or other extension",
-    "names": "the name of its module or of a callee",
-    "settings": "a NUMBA_ setting",
-}
 _open: ContextVar[tuple["Build", ...]] = ContextVar("kernelcache_numba", default=())
 
 
@@ -132,12 +125,7 @@ class Build:
             self.is_inner = True
             return None
         parts = self._parts or {"function": self.name}
-        where = self.where() | {"keyed": ("python", "numba", "llvmlite", "numpy")}
-        where["about"] = where.get("about", {}) | {
-            f"else {meaning}": parts[part][:8]
-            for part, meaning in _MEANINGS.items()
-            if part in parts
-        }
+        where: Any = self.where() | {"keyed": ("python", "numba", "llvmlite", "numpy")}
         group = FileGroup("numba", parts, name=self.name, pickles=True, cache=self.cache, **where)
         if why:
             group.refuse(why)
