@@ -47,6 +47,7 @@ def wait_for_restore(lock: str, hook: "Any") -> None:
             return function(*arguments, **options)
 
         guarded.__wrapped__ = function  # type: ignore[attr-defined]
+        guarded.__module__, guarded.__qualname__ = owner.__name__, name  # As pickle finds it.
         setattr(owner, name, guarded)
 
     standard = getattr(sys, "stdlib_module_names", ())

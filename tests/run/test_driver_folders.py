@@ -171,7 +171,7 @@ def test_what_is_off_is_left_alone_and_fails_strict(machines):
         "import ctypes; print(flush=True); ctypes.CDLL('libm.so.6')",
         "import numpy; print(flush=True); import pydantic_core",
         "import subprocess; print(flush=True); subprocess.run('true')",
-        "print(flush=True); os.system('true')",
+        "import pickle; print(flush=True); pickle.loads(pickle.dumps(os.system))('true')",
         "import jax",
     ],
 )
