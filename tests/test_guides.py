@@ -48,11 +48,13 @@ def test_the_first_kernel_then_warming_it_in_ci_and_asking_why(tmp_path):
     assert "[3. 3. 3. 3.] disk" in shell(deploy, tmp_path, KERNELCACHE_DIR=tmp_path / "pod")
 
     write(tmp_path / "program.py", program.replace('"FACTOR": 3', '"FACTOR": 4'))
-    (ask,) = blocks("guides/why-it-compiled.md", "sh")
+    ask, trace = blocks("guides/why-it-compiled.md", "sh")
     (shown,) = blocks("guides/why-it-compiled.md", "text")
     said = shell(ask, tmp_path, KERNELCACHE_DIR=tmp_path / "pod")
     for line in shown.splitlines():
-        assert re.sub(r" \w{12}\)$", "", line) in said  # The key depends on the compiler.
+        assert re.sub(r" \w{12}\)$| \d\.\d,.*", "", line) in said  # Keys and seconds vary.
+    shell(trace, tmp_path, KERNELCACHE_DIR=tmp_path / "pod")
+    assert "loading scale" in (tmp_path / "start.json").read_text()
 
 
 @pytest.mark.slow

@@ -41,6 +41,11 @@ def edited(x):
     return x @ x.T
 edited.__code__ = edited.__code__.replace(co_name="square", co_qualname="square")
 
+def decorated(function):
+    def wrapper(*args):
+        return function(*args)
+    return wrapper
+
 def product(x):
     return x @ x
 
@@ -76,7 +81,7 @@ TORCH_CASES = {
     "call(edited)": "cached: code of square changed",
     "with patch('__main__.FACTOR', 3): call()": "a value that they read changed",
     "call(layers.layer)": "layers: 1.0 became 2.0",
-    "call(lambda x: x @ x @ x)": r"<lambda>\(\[4, 4\]\).*not built before",
+    "call(decorated(lambda x: x @ x @ x))": r"<lambda>\(\[4, 4\]\).*not built before",
 }
 
 TRITON = """
@@ -168,7 +173,7 @@ def test_triton(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.needs("jax")
+@pytest.mark.needs("jax", "obstore")
 def test_jax_with_entries_that_are_only_in_the_remote(tmp_path):
     shared = {"JAX_PLATFORMS": "cpu", "KERNELCACHE_REMOTE": tmp_path / "remote"}
     script = program(tmp_path, JAX + TRY)
@@ -188,6 +193,8 @@ def why(group):
     return group.reason
 
 
+@pytest.mark.slow
+@pytest.mark.needs("obstore")
 def test_the_remote_its_absence_and_its_signatures(tmp_path):
     remote = str(tmp_path / "remote")
     ci = kc.KernelCache(tmp_path / "ci", remote=remote, remote_upload=True)

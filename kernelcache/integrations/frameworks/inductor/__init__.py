@@ -48,7 +48,10 @@ def attach(module: ModuleType, cache: Cache) -> None:
 
 
 def _trace(original: Callable[..., Any], /, code: Any, *args: Any, **kwargs: Any) -> Any:
-    with phase("tracing", "inductor", code.co_qualname):
+    # A method's code may be a decorator's, so its object's class says more.
+    owner = args[1].get("self") if len(args) > 1 else None
+    name = code.co_qualname if owner is None else type(owner).__name__
+    with phase("tracing", "inductor", name):
         return original(code, *args, **kwargs)
 
 

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections import defaultdict
+from inspect import CO_VARARGS
 from typing import Any
 
 import torch
@@ -37,6 +38,9 @@ def describe(inputs: Any, weights: Any, backward: Any) -> tuple[str, dict[str, s
     traced = torch._guards.TracingContext.get_traced_code()
     traced = traced or (frame.output.tracing_context.traced_code if frame else [])
     own = [code for code in traced if f"{os.sep}_dynamo{os.sep}" not in code.co_filename]
+    if own and _is_decorator(own[0]):  # Dynamo lists a call when it returns, so the outermost last.
+        inner = [code for code in reversed(own) if not _is_decorator(code)]
+        own = [code for code in inner if code.co_name == "forward"] or inner or own
     function = own[0].co_qualname.rpartition("<locals>.")[2] if own else "graph"
     function = f"backward of {function}" if backward else function
     by_position = {at: each for at, each in enumerate(inputs) if isinstance(each, torch.Tensor)}
@@ -91,6 +95,10 @@ def hashed_parts(lines: list[str]) -> dict[str, str]:
         f"else {_FIELDS.get(name, name)}": digest({name: text})[:16]
         for name, text in hashes.items()
     }
+
+
+def _is_decorator(code: Any) -> bool:
+    return "<locals>" in code.co_qualname and bool(code.co_flags & CO_VARARGS)
 
 
 def _gpu() -> str:
