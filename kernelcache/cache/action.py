@@ -12,6 +12,11 @@ from kernelcache.errors import CompileError, SpecError, ToolchainError
 from kernelcache.store.inputs import InputSet
 from kernelcache.store.records import Record
 
+VARIANT = "contents"
+"""The name in an entry's ABI that tells a key's variants apart."""
+
+Code = Callable[[Mapping[str, Path]], Mapping[str, str | bytes | Path]]
+
 
 @dataclass(frozen=True)
 class Library:
@@ -120,6 +125,20 @@ class Needs:
 
 
 @dataclass(eq=False)
+class Check:
+    """How `run --verify` compares a build with the stored entry."""
+
+    code: Code | None = None
+    """Gives what to compare of an entry's files, if not all of them."""
+    no_code: str = ""
+    """Why the files cannot be compared without `code`."""
+    varies: str = ""
+    """Why two right builds may differ."""
+    is_done: bool = False
+    """Whether the action has been built, so that it may now find its own build."""
+
+
+@dataclass(eq=False)
 class Action(Needs):
     """What a cache is asked for: all that decides whether an earlier build fits."""
 
@@ -141,6 +160,7 @@ class Action(Needs):
     """Gives what went into an opaque part, such as shapes. It is not keyed, and explains a miss."""
     counted: bool = True
     """False for what saves time and is no compile, such as a compiler's answers."""
+    check: Check = field(default_factory=Check)
     request: RequestId = field(init=False)
 
     def __post_init__(self) -> None:

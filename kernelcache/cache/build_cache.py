@@ -37,6 +37,7 @@ from kernelcache.store.records import LIBRARY
 
 if TYPE_CHECKING:
     from kernelcache.cache.explanations import Explainer
+    from kernelcache.cache.verifier import Verifier
 
 log = logging.getLogger("kernelcache")
 
@@ -66,10 +67,16 @@ class BuildCache:
     def __init__(
         self, settings: Settings, recent_uses: Callable[[], Iterable[tuple[str, int]]] = tuple
     ) -> None:
-        self.settings = settings
         if settings.verbose:
             show_log()
         self.warnings = Warnings()
+        self._verifier: Verifier | None = None
+        if folder := journal.verifying_in():
+            from kernelcache.cache import verifier
+
+            self._verifier = verifier.Verifier(settings, folder, self.warnings)
+            settings = self._verifier.settings
+        self.settings = settings
         self.tiers = Tiers(settings, self.warnings, self.emit)
         self.store, self.notes = self.tiers.root, self.tiers.notes
         self.stamps: Stamps = self.tiers.stamps
@@ -90,7 +97,8 @@ class BuildCache:
     def peek(self, action: Action, want: Callable[[Hit], bool]) -> Hit | None:
         """A hit as `claim` finds it, but a miss is no event."""
         started = time.monotonic()
-        if isinstance(found := _search(self.lookup, action, want), Miss):
+        forced = self._verifier.instead(action, want) if self._verifier else None
+        if isinstance(found := forced or _search(self.lookup, action, want), Miss):
             return None
         with self._using(action, found, started):
             return found
@@ -104,17 +112,19 @@ class BuildCache:
         Each variant that fits is offered to `want`. A miss raises CacheMiss if `on_miss` is
         `error`, and ToolchainError if a tool is missing.
         """
-        started = time.monotonic()
-        found = _search(self.tiers.find_locally, action, want)
+        started, forced = time.monotonic(), None
+        if self._verifier:
+            forced, on_miss = self._verifier.instead(action, want), "build"
+        found = forced or _search(self.tiers.find_locally, action, want)
         if isinstance(found, Miss):
             can_build = on_miss != "error" and not action.missing_tool
             # The remote is asked under the lock, so that ranks share one download.
-            waits = (can_build or self.tiers.remote(action)) and not action.untracked
+            waits = (can_build or self.tiers.remote(action)) and not (action.untracked or forced)
             with ExitStack() as held:
                 if waits:
                     with journal.phase("waiting", action.label.backend, action.label.name):
                         held.enter_context(self.lock(action))
-                if isinstance(found := _search(self.lookup, action, want), Miss):
+                if isinstance(found := forced or _search(self.lookup, action, want), Miss):
                     reason = self._missed(action, found, on_miss, started)
                     with building.until_end(action.request) if action.counted else nullcontext():
                         yield Claim(self, action, found, reason)
@@ -173,6 +183,8 @@ class BuildCache:
         hit, ended = None, time.time()
         try:
             hit = self._store(action, outputs, seconds)
+            if self._verifier:
+                self._verifier.check(action, hit)
             return hit
         finally:
             self.built(action, seconds, hit, reason=reason, ended=ended)

@@ -14,8 +14,8 @@ log = logging.getLogger("kernelcache")
 class Event:
     what: str
     """`hit`, `miss`, `build`, `outside` for a compile that did not go through the cache, `eager`
-    for a miss that then runs uncompiled, `remote_error` for a look-up or an upload that failed, or
-    `phase` for a span of time."""
+    for a miss that then runs uncompiled, `remote_error` for a look-up or an upload that failed,
+    `verify` for a verdict of `run --verify`, or `phase` for a span of time."""
     framework: str
     name: str
     _: KW_ONLY

@@ -15,12 +15,18 @@ from kernelcache.cache.events import Event
 
 VARIABLE = "KERNELCACHE_JOURNAL"
 """The journals' paths, joined as in PATH. A `run` inside another has two."""
+VERIFYING = ".verify"
 
 
 def paths() -> list[str]:
     """Those in the environment, or else those that were there when the process started."""
     named = list(filter(None, os.environ.get(VARIABLE, "").split(os.pathsep)))
     return named or getattr(sys, "kernelcache_journals", [])
+
+
+def verifying_in() -> Path | None:
+    """The folder that `run --verify` makes beside its journal."""
+    return next(filter(Path.is_dir, (Path(path + VERIFYING) for path in paths())), None)
 
 
 def write(event: Event) -> None:

@@ -54,6 +54,9 @@ def run(
             metavar="NAME", help="Let this compile or framework pass --strict; * matches."
         ),
     ] = None,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Compile what would hit; exit 1 if the code differs.")
+    ] = False,
     until: Annotated[
         str | None,
         typer.Option(
@@ -66,6 +69,9 @@ def run(
         raise typer.BadParameter("give it a file, or - for a table", param_hint="--report")
     if trace in ("-", "--") or (trace and report and realpath(trace) == realpath(report)):
         raise typer.BadParameter("give it a file of its own", param_hint="--trace")
+    if verify and strict:
+        why = "it compiles everything, which --strict forbids; give each a run of its own"
+        raise typer.BadParameter(why, param_hint="--verify")
     if allow and not strict:
         raise typer.BadParameter("it needs --strict", param_hint="--allow")
     from kernelcache.run.command import run as run_command
@@ -84,6 +90,7 @@ def run(
             watched=report is not None or trace is not None,
             strict=strict,
             allowed=allow or (),
+            verify=verify,
             until=until,
             prints=report == "-",
         )
@@ -96,6 +103,8 @@ def run(
     if complaints:
         heading = "kernelcache: error: --strict is set, and the command compiled, or may have:"
         print("\n  ".join([heading, *map(printable, complaints)]), file=sys.stderr)
+    if verify:
+        print("\n".join(map(printable, result.verdicts.lines())), file=sys.stderr)
     end_like(status)
 
 

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from kernelcache.adapters.machine import needs_of_files
 from kernelcache.adapters.toolchain.input_recorder import InputRecorder
 from kernelcache.base.scratch import Scratch
-from kernelcache.cache.action import Action, Inputs, Label, Outputs
+from kernelcache.cache.action import VARIANT, Action, Check, Code, Inputs, Label, Outputs
 from kernelcache.cache.build_cache import Claim
 from kernelcache.cache.events import Event
 from kernelcache.cache.hit import Hit
@@ -32,8 +32,6 @@ PathName: TypeAlias = str | os.PathLike[str]
 Accept: TypeAlias = Callable[[Files], object] | None
 
 _NONE: Mapping[str, Any] = MappingProxyType({})
-_VARIANT = "contents"
-"""The name in an entry's ABI that tells a key's variants apart."""
 
 
 class FileGroup:
@@ -60,6 +58,7 @@ class FileGroup:
         kind: str = "kernel",
         about: Mapping[str, object] | Callable[[], Mapping[str, object]] = _NONE,
         keyed: Iterable[str] = (),
+        code: Code | None = None,
         cache: Cache = None,
     ) -> None:
         given = key if isinstance(key, Mapping) else {"key": key} if key else {}
@@ -88,12 +87,14 @@ class FileGroup:
         self._open_claims = 0
         native |= bool(headers and "=native" in repr([headers.compile, toolchain]))
         needs = needs_of_files(
-            target, native=native, device=device, more={**machine, _VARIANT: None}
+            target, native=native, device=device, more={**machine, VARIANT: None}
         )
         needs.roots = {f"group {root}": os.path.abspath(path) for root, path in roots.items()}
         needs.roots |= headers.roots | headers.system if headers else {}
         needs.toolchain = dict(toolchain or {})
         needs.missing_tool = ToolchainError("no compiler") if toolchain is None else None
+        no_code = "it holds pickles" if pickles else ""
+        no_code = no_code or ("it is tuned or made for one device" if device else "")
         self._action = Action(
             **vars(needs),
             label=Label(self.name, target, framework, "support" if kind == "note" else kind),
@@ -101,11 +102,16 @@ class FileGroup:
             about=functools.cache(lambda: _as_text(about() if callable(about) else about)),
             untracked=headers.untracked if headers else None,
             counted=kind != "note",
+            check=Check(code, no_code),
         )
 
     def refuse(self, why: str) -> None:
         """Say that the key cannot cover this build. It then misses, and `put` stores nothing."""
         self._action.untracked = why
+
+    def may_vary(self, why: str) -> None:
+        """Say that two right builds may differ, so that `run --verify` does not fail for it."""
+        self._action.check.varies = why
 
     def get(self, accept: Accept = None) -> Files | None:
         """The files by name, all of them whole; or None. A miss is subject to `on_miss`.
@@ -164,7 +170,7 @@ class FileGroup:
         self._missed = None
         started, reason = (missed.started, missed.reason) if missed else (time.monotonic(), "")
         abi = {n: v for n, v in action.abi.items() if machine is None or n not in self._facts}
-        abi |= {**(machine or {}), **({_VARIANT: variant} if variant else {})}
+        abi |= {**(machine or {}), **({VARIANT: variant} if variant else {})}
         label = replace(action.label, name=self.name, target=self.target)
         action = replace(action, label=label, abi=abi)
         if action.untracked and not files:

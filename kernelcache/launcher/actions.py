@@ -17,6 +17,7 @@ from kernelcache.cache.build_cache import BuildCache
 from kernelcache.errors import StoreError, ToolchainError
 from kernelcache.launcher import renaming
 from kernelcache.launcher.command import NVCC_FLAGS, Command, NotUnderstood
+from kernelcache.launcher.replay import REPLAY
 from kernelcache.launcher.request import BACKEND, Request
 from kernelcache.migrations.launcher import MARK
 
@@ -73,6 +74,8 @@ def compile_action(
         renames = renaming.needed(pinned, here)
         return renames is not None and (request.may_rename or not renames)
 
+    output = os.path.basename(command.output)
+    action.check.code = lambda files: {output: files[name] for name in files if name != REPLAY}
     action.assume(**MARK)
     action.compatible = {
         **action.compatible,

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from kernelcache.adapters.cuda import releases
 from kernelcache.base.scratch import Scratch
 from kernelcache.cache import journal
+from kernelcache.cache.build_cache import BuildCache
 from kernelcache.cache.events import Event
 from kernelcache.errors import KernelCacheError
 from kernelcache.integrations import known_folders
@@ -42,6 +43,7 @@ def run(
     watched: bool = False,
     strict: bool = False,
     allowed: Sequence[str] = (),
+    verify: bool = False,
     until: str | None = None,
     prints: bool = False,
 ) -> tuple[int, Report, list[str]]:
@@ -51,9 +53,12 @@ def run(
     """
     settings = cache.settings
     gate = None if until is None else Until(until, os.environ)
-    cache.builds.tiers.open_tag()
     with ExitStack() as stack:
-        path = _open_journal(stack) if watched or strict or folders else None
+        path = _open_journal(stack) if watched or strict or verify or folders else None
+        if verify:
+            os.mkdir(f"{path}{journal.VERIFYING}")
+            cache.builds = BuildCache(settings)  # Like the command's, it now starts empty.
+        cache.builds.tiers.open_tag()
         environ = {**os.environ, **settings.variables()}
         environ |= child_variables(environ, skip)
         skipped = environ["KERNELCACHE_SKIP"].split(",")
@@ -74,7 +79,8 @@ def run(
         supervisor = Supervisor(
             command, environ, prints=prints or bool(gate), prepare=watch.enter if watch else None
         )
-        if settings.tag and settings.remote and not kept:  # Restoring has fetched the tag.
+        # Restoring has fetched the tag.
+        if settings.tag and cache.builds.settings.remote and not kept:
             stack.callback(Helper("fetch the tag", lambda: _prefetch(cache)).cancel)
         look = partial(_look_at, [*kept, *filter(None, [driver])]) if kept or driver else None
         status = gate.run(supervisor, look) if gate else supervisor.wait(look)
@@ -94,7 +100,9 @@ def run(
     complaints = Report(unwanted).complaints() if strict else []
     # A server's status after a signal says only that it was stopped. Shells add 128 to a signal.
     failed_by_itself = 0 < status <= 128 and (bool(gate) or not told_to_end)
-    return 1 if complaints and not failed_by_itself else status, Report(events), complaints
+    report = Report(events)
+    fails = complaints or (verify and report.verdicts.failure())
+    return 1 if fails and not failed_by_itself else status, report, complaints
 
 
 def _route_compilers(
@@ -141,7 +149,7 @@ def _restore(
 
     program = Program(command, path.with_suffix(".code"), cache.settings.root)
     kept = [stack.enter_context(KeptFolder(name, program, cache)) for name in sorted({*names})]
-    if cache.settings.tag and cache.settings.remote:
+    if cache.settings.tag and cache.builds.settings.remote:
         Helper("fetch the tag", lambda: _prefetch(cache)).result()
     for folder in kept:
         folder.restore()

@@ -15,6 +15,7 @@ from kernelcache.cache.counters import BuildTime
 from kernelcache.cache.events import Event
 from kernelcache.errors import SpecError, StoreError
 from kernelcache.run.timeline import Timeline, is_trace
+from kernelcache.run.verdicts import Verdicts
 
 _NAMES_SHOWN, _REASONS_SHOWN = 5, 20
 _BYTECODE_SECONDS_WORTH_CURING = 0.5
@@ -73,6 +74,10 @@ class Report:
     def timeline(self) -> Timeline:
         return Timeline(self._events)
 
+    @cached_property
+    def verdicts(self) -> Verdicts:
+        return Verdicts(self._events)
+
     def bytecode(self) -> dict[str, Any]:
         """The part of the imports in which Python compiled modules, and the cure if it matters."""
         by_folder: dict[str, float] = defaultdict(float)
@@ -99,6 +104,7 @@ class Report:
                 {"framework": framework, "what": what, "advice": advice, "count": count}
                 for (framework, what, advice), count in self._outside.items()
             ],
+            "verified": self.verdicts.rows,
         }
         return json.dumps(report, indent=2) + "\n"
 

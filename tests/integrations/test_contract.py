@@ -3,6 +3,7 @@
 `clients/NAME.py` is a small program that makes the integration NAME compile, asserts that the
 result is right, and prints it. Its line `# contract: {JSON}` may give `needs` (packages), `marks`,
 `fixture`, which returns variables, and `framework`, if reports have another name for it.
+`uncompared` says why `--verify` cannot compare all of its entries.
 """
 
 import json
@@ -65,6 +66,7 @@ class Machine(Site):
         command = ("run", "--report", "report.json", *options, "--", sys.executable, *before)
         done = finish(self.start("-m", "kernelcache", *command, self.program, **variables), status)
         self.log, report = done.stderr, json.loads((self.folder / "report.json").read_text())
+        self.report = report
         assert report["uncovered"] == [] and "kernelcache leaves" not in self.log
         tally = report["frameworks"][self.framework]
         return done.stdout.splitlines()[-1:], (tally["hits"], tally["misses"], tally["builds"])
@@ -99,6 +101,10 @@ def test_the_story(client, request, tmp_path):
     misfits = {row["reason"] for row in json.loads(explained[0]) if row["fits"] is False}
     assert all(reason.endswith("this machine has no GPU") for reason in misfits)
     assert pod.serve("--strict", KERNELCACHE_ON_MISS="error") == warm
+    assert pod.serve("--verify", KERNELCACHE_ON_MISS="error") == (result, (0, builds, builds))
+    results = [row["result"] for row in pod.report["verified"]]
+    assert len(results) >= builds
+    assert set(results) == {"same"} or "uncompared" in terms(client), pod.log
 
     for entry in unlucky.entries():
         if os.path.getsize(entry.library_path):

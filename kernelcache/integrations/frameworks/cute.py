@@ -56,7 +56,7 @@ def _attach_to_dsl(package: ModuleType, cache: Cache) -> None:
     require(dsl, "get_version")
     base = require(import_module("cutlass.base_dsl.dsl"), "BaseDSL")
     trace = require(base, "generate_original_ir")
-    ir, helpers = map(import_module, ("cutlass._mlir.ir", "cutlass.base_dsl.cache_helpers"))
+    helpers = import_module("cutlass.base_dsl.cache_helpers")
     load, dump = require(helpers, "load_cache_from_path"), require(helpers, "dump_cache_to_path")
     native = import_module("cutlass._mlir._mlir_libs._cutlass_ir")
 
@@ -69,7 +69,7 @@ def _attach_to_dsl(package: ModuleType, cache: Cache) -> None:
         hook = compiler._post_compile_hook
         with group.claim() as files:
             if files:
-                _replace(module, ir.Module.parse(files[_FILE].read_bytes(), module.context))
+                _replace(module, _read(files, module))
             else:
                 compiler._post_compile_hook = None
                 try:
@@ -148,6 +148,10 @@ def _empty_flashinfers_cache(core: ModuleType) -> None:
     spec_type.try_load, spec_type.build = load_if_built_here, build_here
 
 
+def _read(files: Any, traced: Any) -> Any:
+    return import_module("cutlass._mlir.ir").Module.parse(files[_FILE].read_bytes(), traced.context)
+
+
 def _digest(module: Any, *, places: bool) -> str:
     """Without the places in the Python source, the project and the installation may move."""
     options = {"enable_debug_info": places, "print_generic_op_form": True}
@@ -175,6 +179,7 @@ def _describe(given: dict[str, Any], dsl: Any, cache: Cache) -> FileGroup:
         target=f"cuda:{chip[1]}" if chip else "cuda",
         toolchain=_toolchain(dsl),
         keyed=["cutlass"],
+        code=lambda files: {_FILE: _digest(_read(files, module), places=False)},
         cache=cache,
     )
     if written := _WRITES.search(pipeline):

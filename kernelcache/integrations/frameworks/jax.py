@@ -97,6 +97,11 @@ def _attach_compiler(compiler: ModuleType, cache: Cache) -> None:
         if (call := scope.current) and not _why_together(compiler, backend := given["backend"]):
             computation, on_cpu = call.arguments["computation"], backend.platform == "cpu"
             hashers, options = _hashers.get({}), call.arguments.get("compile_options")
+
+            def code(files: Any) -> dict[str, str]:
+                call.files = files  # It has compiled, so only this reads them.
+                return {"optimised HLO": _optimised(read(*args, **kwargs)[0])}
+
             group = FileGroup(
                 "jax",
                 given["cache_key"],
@@ -106,8 +111,11 @@ def _attach_compiler(compiler: ModuleType, cache: Cache) -> None:
                 machine=this_machine("cores") if on_cpu else {},  # XLA splits loops among them.
                 about=lambda: _describe(computation, backend, options, hashers),
                 keyed=["jaxlib", "$XLA_FLAGS", *([] if on_cpu else ["gpu"])],
+                code=code,
                 cache=cache,
             )
+            if not on_cpu:
+                group.may_vary("XLA may have chosen its code by timing")
             if call.arguments["host_callbacks"] and "host_callbacks" not in parameters_of(read):
                 group.refuse("this release of JAX cannot save host callbacks")
             if _partitions_itself(computation):
@@ -203,6 +211,14 @@ def _describe(computation: Any, backend: Any, options: Any, hashers: Any) -> dic
             feed(hashed := hashlib.sha256())
             about[f"else {_PARTS.get(part, part)}"] = hashed.hexdigest()[:16]
     return about
+
+
+def _optimised(executable: Any) -> str:
+    """Without the names and places in the Python source, which JAX's key leaves out too."""
+    modules = executable.hlo_modules()
+    options = sys.modules[type(modules[0]).__module__].HloPrintOptions.canonical()
+    options.print_large_constants = options.print_backend_config = True
+    return "".join(module.to_string(options) for module in modules)
 
 
 def _partitions_itself(computation: Any) -> bool:

@@ -1,4 +1,4 @@
-# contract: {"needs": ["vllm"], "marks": ["engines"]}
+# contract: {"needs": ["vllm"], "marks": ["engines"], "uncompared": "a model is pickles"}
 import os
 
 os.environ["VLLM_TARGET_DEVICE"] = "cpu"

@@ -7,6 +7,7 @@ A graph comes from the store, and never from a file that merely lies in Inductor
 """
 
 import base64
+import functools
 import json
 import secrets
 from collections.abc import Callable
@@ -21,7 +22,7 @@ from torch._inductor.codecache import FxGraphCache
 
 from kernelcache.errors import StoreError
 from kernelcache.integrations import FileGroup, Files, Unkeyable, compiled_outside, fingerprint
-from kernelcache.integrations.frameworks.inductor import eager
+from kernelcache.integrations.frameworks.inductor import compared, eager
 from kernelcache.integrations.frameworks.inductor.keys import Keys, Prints
 from kernelcache.integrations.frameworks.inductor.labels import (
     describe,
@@ -189,8 +190,11 @@ class Graphs:
         if request.refused or request.owner is FxGraphCache:  # The other is saved much later.
             current.compiled.append(request)
         self._session.compiling.append(group)
+        timings = compared.timings()
         try:
             request.result = original(gm, inputs, *args, **more)
+            if compared.timings() != timings:
+                group.may_vary("Inductor chose its code by timing")
         finally:
             self._session.compiling.remove(group)
         return request.result
@@ -206,9 +210,9 @@ class Graphs:
         """Also called for `torch.compiler.load_cache_artifacts`, whose graphs we do not store."""
         self._session.start()
         original(key, content)
-        self._written.add(key)
         request = self._requests.get(key)
         if request is None or request.refused or (group := request.built) is None:
+            self._written.add(key)
             return
         result, request.built, request.result = request.result, None, None
         files = {"graph.pickle": blanked(content)}
@@ -228,8 +232,9 @@ class Graphs:
 
     def _group(self, request: Request) -> FileGroup:
         what = "graph" if request.owner is FxGraphCache else "autograd"
-        label = {"name": request.name, "kind": "kernel", "about": request.about}
+        label: dict[str, Any] = {"name": request.name, "kind": "kernel", "about": request.about}
         label = (label if request.holds_code else {}) | {"keyed": keyed_by(request.about)}
+        label["code"] = functools.partial(compared.code, request.name)
         group = self._session.group(what, request.key, request.parts, pickles=True, **label)
         if request.refused:
             group.refuse(request.refused)

@@ -12,10 +12,11 @@ import itertools
 import logging
 import pickle
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -90,6 +91,9 @@ class Build:
     def unpack(self, packed: Any) -> Any:
         raise NotImplementedError
 
+    listing: Callable[[Any], str] | None = None
+    """Gives the code in what `pack` made, as repeatable text."""
+
     @contextmanager
     def running(self) -> Iterator[None]:
         """The claim is held until this ends, since Numba tells its cache of no failure."""
@@ -126,6 +130,7 @@ class Build:
             return None
         parts = self._parts or {"function": self.name}
         where: Any = self.where() | {"keyed": ("python", "numba", "llvmlite", "numpy")}
+        where["code"] = self._code if self.listing else None
         group = FileGroup("numba", parts, name=self.name, pickles=True, cache=self.cache, **where)
         if why:
             group.refuse(why)
@@ -201,6 +206,12 @@ class Build:
                 if call.result.identity is None:
                     raise Unkeyable(f"it calls {callee.__name__}, which could not be keyed")
                 yield data, call.result.identity
+
+    def _code(self, files: Mapping[str, Path]) -> dict[str, str]:
+        entry = self._loads(files[_FILE].read_bytes())
+        if self.listing and "code" in entry:
+            return {"LLVM IR": self.listing(entry["code"])}
+        return {"constant arguments": str(sorted(entry["literals"]))}
 
     def _accept(self, files: Files) -> bool:
         data = files[_FILE].read_bytes()

@@ -37,6 +37,7 @@ _NEED_THE_COMPILER = (
 
 class _OnCpu(Build):
     context = property(lambda self: cpu_target.target_context)
+    listing = staticmethod(libraries.listing)
 
     def where(self) -> dict[str, Any]:
         triple, model, features = self.context.codegen().magic_tuple()

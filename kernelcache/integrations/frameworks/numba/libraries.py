@@ -5,6 +5,7 @@ Numba's own cache refuses some of these and overlooks others.
 """
 
 import ctypes
+import re
 import secrets
 import sys
 from typing import Any
@@ -30,6 +31,9 @@ _OF_THREADS = {
 }
 # The pickled names of what would be unpickled as a copy, which is another type to Numba.
 _COPIED = (b"\x8c\x09ClassType", b"\x8c\x0cDeferredType", b"\x8c\x0dCPUDispatcher")
+_NAME = re.compile(r"""[@%](?:"[^"]*"|[\w.$-]+)|^(?:"[^"]*"|[\w.$-]+)(?=:)""", re.MULTILINE)
+# Comments, and the pickles and messages that name a source file or a symbol.
+_NOT_CODE = re.compile(r"""\s*; .*|^source_filename.*|^@"?\.const\..*""", re.MULTILINE)
 _pointers: dict[str, ctypes.c_void_p] = {}
 
 
@@ -125,6 +129,17 @@ def load(codegen: Any, saved: dict[str, Any]) -> Any:
     for kept in library.kernelcache_environments:
         codegen.set_env(kept.env_name, kept)
     return library
+
+
+def listing(saved: dict[str, Any]) -> str:
+    """The IR, with numbers for the names that it defines, which no two compiles share."""
+    module = binding.parse_bitcode(saved["code"][2][1])
+    outside = {f"@{f.name}" for f in module.functions if f.is_declaration and "B2v" not in f.name}
+    numbers: dict[str, int] = {}
+    return _NAME.sub(
+        lambda name: name[0] if name[0] in outside else f"%{numbers.setdefault(name[0], len(numbers))}",
+        _NOT_CODE.sub("", str(module)),
+    )
 
 
 def environment(name: str, module: str | None, constants: list[object]) -> Any:

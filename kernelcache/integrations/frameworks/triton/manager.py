@@ -18,6 +18,8 @@ from kernelcache.integrations.patches import Call, Scope
 
 scope = Scope()
 
+_LOCATION = re.compile(r"^#loc.*\n| loc\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)", re.MULTILINE)
+
 
 class Manager:
     """The files of one key. A kernel's are put one by one, then committed by `put_group`."""
@@ -79,6 +81,7 @@ class Manager:
                 device=filename.endswith(".autotune.json"),
                 about=lambda: _about(given) if given else _about_library(call),
                 keyed=["triton", "python"] if on_host else ["triton"],
+                code=_code if given else None,
                 cache=self._cache,
             )
             if values.refusal:
@@ -97,6 +100,13 @@ def values_of(given: Mapping[str, Any]) -> Values:
         with suppress(OSError):  # Triton reports it.
             values.add("the file in ir_override", Path(override).read_bytes())
     return values
+
+
+def _code(files: Mapping[str, Path]) -> dict[str, str | Path]:
+    """The IR without its places in the Python source, and the binary."""
+    texts = [name for name in sorted(files, reverse=True) if name.endswith((".ttir", ".ttgir"))]
+    binaries = {name: path for name, path in files.items() if name.endswith((".cubin", ".hsaco"))}
+    return {**{name: _LOCATION.sub("", files[name].read_text()) for name in texts}, **binaries}
 
 
 def _constants(source: Any) -> dict[str, Any]:
