@@ -55,7 +55,7 @@ def _compare_file(name: str, old: bytes | None, new: bytes | None) -> Verdict:
         old, new = _PLACE.sub(b"PATH", old), _PLACE.sub(b"PATH", new)
         # In a binary, a longer string moves all that follows it.
         if old == new or not (is_text or lengths[0] == lengths[1]):
-            why = f"it holds the place of its build, such as {_shown(min(moved))}"
+            why = f"it holds the place of its build, such as ...{_shown(min(moved)[-60:])}"
             return Verdict(UNCOMPARED, name, why)
     if not is_text:
         return Verdict(DIFFERS, name, "its binary code differs")

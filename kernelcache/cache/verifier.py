@@ -104,7 +104,9 @@ class Verifier:
         import shlex
 
         if hit.store is self._stored.root:
-            return "it is in the remote; to replace it, run in an empty cache with no remote, and push"
+            return (
+                "it is in the remote; to replace it, run in an empty cache with no remote, and push"
+            )
         words = ["kernelcache", "--dir", hit.store.root, "clear", "--key", hit.record.key[:16]]
         return f"remove it with `{shlex.join(words)}`"
 

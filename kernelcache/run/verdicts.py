@@ -12,7 +12,7 @@ _SHOWN = 20
 
 class Verdicts:
     def __init__(self, events: Sequence[Event]) -> None:
-        told = [(event.entry, event) for event in events if event.what == "verify" and event.entry]
+        told = [((e.entry[0], e.entry[1]), e) for e in events if e.what == "verify" and e.entry]
         self._rebuilt = {request for (request, _), event in told if event.cause != DUE}
         self._is_whole = not any((e.what, e.framework) == ("outside", "unknown") for e in events)
         worst = {

@@ -99,6 +99,7 @@ def test_a_key_that_is_used_twice_is_compiled_twice(site, toy):
     assert verify(site, sys.executable, toy, "f=a", "f=b", "f=a", status=1)[0] == {"f": "differs"}
 
 
+@pytest.mark.needs("obstore")
 def test_a_remote_is_read_and_never_written(site, toy, tmp_path):
     remote = {"KERNELCACHE_REMOTE": tmp_path / "remote", "KERNELCACHE_REMOTE_UPLOAD": 1}
     (tmp_path / "remote").mkdir()
@@ -120,14 +121,15 @@ def test_a_run_that_verifies_nothing_does_not_pass(site, toy):
 def test_a_compiler_that_reads_what_no_key_has(site, tmp_path):
     """Through `kc.load` and the launcher."""
     hidden, gcc = write(tmp_path / "hidden", "1"), need_program("gcc")
-    wrapper = write(tmp_path / "bin/gcc", f'#!/bin/sh\nexec {gcc} -DN=$(cat {hidden}) "$@"\n')
+    adding = f'case "$*" in *seven*|*kc.unit*) set -- -DN=$(cat {hidden}) "$@";; esac'
+    wrapper = write(tmp_path / "bin/gcc", f'#!/bin/sh\n{adding}\nexec {gcc} "$@"\n')
     wrapper.chmod(0o755)
     code = f"""
         import subprocess
         import kernelcache as kc
 
         Path("seven.c").write_text("int seven(void) {{ return N; }}")
-        kc.load(kc.KernelSpec(name="seven", sources=["seven.c"], backend="ctypes"))
+        kc.load(kc.KernelSpec(Path("seven.c"), name="seven", backend="ctypes"))
         launcher = Path(sys.executable).with_name("kernelcache-cc")
         subprocess.run([launcher, "{wrapper}", "-c", "seven.c", "-o", "seven.o"], check=True)
         report()

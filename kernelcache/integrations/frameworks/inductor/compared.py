@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-_COMMENT = re.compile(r"^\s*#( .*)?\n", re.MULTILINE)
+_COMMENT = re.compile(r"^\s*#( .*)?\n|  # .*", re.MULTILINE)
 _BENCHMARK = re.compile(r"^def (?:get_args|benchmark_compiled_module)\(", re.MULTILINE)
 _SIZE = re.compile(r"^ +\w+ = (\d+)$", re.MULTILINE)
 _FOLDER = re.compile(r"""/[^"'\n]*/work/inductor-[0-9a-f]{16}""")

@@ -32,8 +32,12 @@ _OF_THREADS = {
 # The pickled names of what would be unpickled as a copy, which is another type to Numba.
 _COPIED = (b"\x8c\x09ClassType", b"\x8c\x0cDeferredType", b"\x8c\x0dCPUDispatcher")
 _NAME = re.compile(r"""[@%](?:"[^"]*"|[\w.$-]+)|^(?:"[^"]*"|[\w.$-]+)(?=:)""", re.MULTILINE)
-# Comments, and the pickles and messages that name a source file or a symbol.
-_NOT_CODE = re.compile(r"""\s*; .*|^source_filename.*|^@"?\.const\..*""", re.MULTILINE)
+# Comments, metadata, and the pickles and messages that name a source file or a symbol.
+_NOT_CODE = re.compile(
+    r"""\s*; .*|^(source_filename|!|@"?\.const\.(?!array)).*|(?<=@numba_unpickle)\(.*""",
+    re.MULTILINE,
+)
+_NUMBERED = re.compile(r"B\d+v\d+")
 _pointers: dict[str, ctypes.c_void_p] = {}
 
 
@@ -134,12 +138,14 @@ def load(codegen: Any, saved: dict[str, Any]) -> Any:
 def listing(saved: dict[str, Any]) -> str:
     """The IR, with numbers for the names that it defines, which no two compiles share."""
     module = binding.parse_bitcode(saved["code"][2][1])
-    outside = {f"@{f.name}" for f in module.functions if f.is_declaration and "B2v" not in f.name}
+    declared = (function.name for function in module.functions if function.is_declaration)
+    outside = {f"@{name}" for name in declared if not _NUMBERED.search(name)}
     numbers: dict[str, int] = {}
-    return _NAME.sub(
-        lambda name: name[0] if name[0] in outside else f"%{numbers.setdefault(name[0], len(numbers))}",
-        _NOT_CODE.sub("", str(module)),
-    )
+
+    def renamed(name: re.Match[str]) -> str:
+        return name[0] if name[0] in outside else f"%{numbers.setdefault(name[0], len(numbers))}"
+
+    return _NAME.sub(renamed, _NOT_CODE.sub("", str(module)))
 
 
 def environment(name: str, module: str | None, constants: list[object]) -> Any:
