@@ -75,7 +75,7 @@ def compile_action(
         return renames is not None and (request.may_rename or not renames)
 
     output = os.path.basename(command.output)
-    action.check.code = lambda files: {output: files[name] for name in files if name != REPLAY}
+    action.check.code = lambda files: {output: files[min(files.keys() - {REPLAY})]}
     action.assume(**MARK)
     action.compatible = {
         **action.compatible,
