@@ -14,7 +14,7 @@ from kernelcache.adapters.calls.symbols import binding_advice
 from kernelcache.adapters.platforms import expected_memory
 from kernelcache.adapters.shared_library.recipe import Recipe
 from kernelcache.adapters.toolchain import processes
-from kernelcache.adapters.toolchain.input_recorder import InputRecorder, Place
+from kernelcache.adapters.toolchain.input_recorder import InputRecorder, Place, listings
 from kernelcache.adapters.toolchain.reports import parse_depfile, without_search_list
 from kernelcache.adapters.toolchain.roots import LINK, Root, link_name, linked_place
 from kernelcache.cache.action import Library, Outputs
@@ -34,6 +34,7 @@ class Workspace:
         self.commands: list[list[str]] = []
         self.log = ""
         self._made = time.time_ns()
+        self._listed = listings(recipe.user_roots.values())
         self._roots = recipe.action.roots
         self._by_real_path: dict[str, str] = {}
         for root, target in self._roots.items():
@@ -70,7 +71,9 @@ class Workspace:
     def recorder(self) -> InputRecorder:
         recipe = self.recipe
         stamps, system = recipe.context.stamps, recipe.system_roots
-        recorder = InputRecorder(stamps, recipe.user_roots, system, self.folder, self._made)
+        recorder = InputRecorder(
+            stamps, recipe.user_roots, system, self.folder, self._made, self._listed
+        )
         recorder.aliases = recipe.aliases
         if recipe.flags.untracked:
             recorder.refuse(recipe.flags.untracked)

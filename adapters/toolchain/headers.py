@@ -75,8 +75,8 @@ def trace_headers(
     read: Iterable[str] | None,
     defines: Mapping[str, str],
     preprocessed: Callable[[], Iterable[str]] | None = None,
-) -> set[Place]:
-    """Tell `recorder` about every header of one compile. Returns `HeaderWalk.probed`.
+) -> None:
+    """Tell `recorder` about every header of one compile.
 
     `read` is the compiler's report. Without one, every header that a directive can reach counts,
     and a build with an `#include` of a macro that cannot be resolved is refused.
@@ -88,7 +88,7 @@ def trace_headers(
     walk.run(texts)
     if preprocessed and walk.may_embed() and any(map(assembler.reads_a_file, preprocessed())):
         recorder.refuse(f"the source or a header {assembler.READS_A_FILE}")
-    return walk.probed
+    recorder.forbid_removal(walk.probed)
 
 
 @dataclass(frozen=True)

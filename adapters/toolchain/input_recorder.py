@@ -5,6 +5,7 @@ import stat
 import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import TypeAlias
@@ -33,11 +34,22 @@ def parent(place: Place) -> Place:
     return (place[0], os.path.dirname(place[1]))
 
 
+def listings(folders: Iterable[str]) -> dict[str, list[str]]:
+    """What each folder holds now. A build may keep writing to one, so its time says too little."""
+    found = {}
+    for folder in map(os.path.realpath, folders):
+        with suppress(OSError):
+            above = _nearest_folder(folder)[0]
+            found[above] = os.listdir(above)
+    return found
+
+
 class InputRecorder:
     """Make one just before the compiler starts, tell it what was read, then call `finish`.
 
     Inputs under `user_roots` are checked at every load, and so are those under no root at all.
-    Files in `folder`, the build's own, are no inputs.
+    Files in `folder`, the build's own, are no inputs. To make one later, give it the time and the
+    `listings` of `user_roots` from before the compiler started.
     """
 
     def __init__(
@@ -47,6 +59,7 @@ class InputRecorder:
         system_roots: Mapping[str, str],
         folder: Path | None = None,
         started_ns: int | None = None,
+        listed: Mapping[str, list[str]] | None = None,
     ) -> None:
         self._stamps = stamps
         self._user_roots = user_roots
@@ -59,6 +72,7 @@ class InputRecorder:
         self._statuses: dict[str, os.stat_result | None] = {}
         self._real_path = cache(os.path.realpath)
         self._started = started_ns or time.time_ns()
+        self._listed = listings(user_roots.values()) if listed is None else listed
         # From here on, a file's ctime says which side of the start it was changed on.
         while (
             sys.platform == "linux"
@@ -127,6 +141,16 @@ class InputRecorder:
             self.note(place := (header[0], f"{header[1]}.gch"))
             if os.path.exists(path := self.path(place)):
                 self.refuse(f"{path} is a precompiled header whose inputs are unknown")
+
+    def forbid_removal(self, probed: Iterable[Place]) -> None:
+        """gcc does not report a header that `__has_include` found and that it did not read."""
+        for path in map(self.path, filter(self.is_user, probed)):
+            folder, name = _nearest_folder(path)
+            was_there = name and name in self._listed.get(self._real_path(folder), [name])
+            with suppress(OSError):
+                if not was_there or os.stat(folder).st_ctime_ns < self._started:
+                    continue
+            self.refuse(f"{path} may have been removed during the build")
 
     def spellings(self, path: str, folders: Iterable[Place]) -> list[tuple[int, str]]:
         """Each of `folders` that holds `path`: its index, and the name of the file from there."""
@@ -207,6 +231,14 @@ class InputRecorder:
     def _is_young(self, found: os.stat_result) -> bool:
         whole_seconds = found.st_ctime_ns % 1_000_000_000 == 0
         return found.st_ctime_ns >= self._started - (SETTLE_NS if whole_seconds else 0)
+
+
+def _nearest_folder(path: str) -> tuple[str, str]:
+    """The longest start of `path` that exists, and the name after it."""
+    name = ""
+    while path and not os.path.exists(path):
+        path, name = os.path.split(path)
+    return path, name
 
 
 def _still_holds(path: str, text: str) -> bool:

@@ -2,9 +2,7 @@
 
 import os
 import re
-import time
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 
 from kernelcache.adapters.toolchain.arguments import macros, words_of
 from kernelcache.adapters.toolchain.headers import SearchPath, Text, trace_headers
@@ -27,14 +25,7 @@ class Trace:
     def __init__(self, request: Request, system_roots: Mapping[str, str], stamps: Stamps) -> None:
         self._command, self._user_roots = request.command, request.folders
         self._system_roots, self._temporary_source = system_roots, request.temporary_source
-        self._started = time.time_ns()
-        self._recorder = InputRecorder(stamps, request.folders, system_roots, None, self._started)
-        self._listings: dict[str, list[str]] = {}
-        """What the command's folders held at the start. A build keeps writing to some of them."""
-        for folder in map(os.path.realpath, request.folders.values()):
-            with suppress(OSError):
-                above = _nearest_folder(folder)[0]
-                self._listings[above] = os.listdir(above)
+        self._recorder = InputRecorder(stamps, request.folders, system_roots)
 
     def inputs(self, compiled: Compiled) -> Inputs:
         """Raises OSError."""
@@ -90,16 +81,7 @@ class Trace:
             missing=list(map(self._folder_place, listed.missing)),
         )
         read = list(map(command.path, unit.read))
-        probed = trace_headers(recorder, texts, search, read, macros(options), unit.texts.copy)
-        self._refuse_if_removed(probed)
-
-    def _refuse_if_removed(self, probed: Iterable[Place]) -> None:
-        """gcc does not report a header that `__has_include` found and that it did not read."""
-        for path in map(self._recorder.path, filter(self._recorder.is_user, probed)):
-            folder, name = _nearest_folder(path)
-            changed = name and os.stat(folder).st_ctime_ns >= self._started
-            if changed and name in self._listings.get(os.path.realpath(folder), [name]):
-                self._recorder.refuse(f"{path} may have been removed during the build")
+        trace_headers(recorder, texts, search, read, macros(options), unit.texts.copy)
 
     def _folder_place(self, folder: str) -> Place:
         """The root behind a folder that the compiler printed."""
@@ -112,11 +94,3 @@ class Trace:
             if os.path.realpath(path) == real:
                 return (root, "")
         return (folder, "") if os.path.isabs(folder) else (CWD, folder)
-
-
-def _nearest_folder(path: str) -> tuple[str, str]:
-    """The longest start of `path` that exists, and the name after it."""
-    name = ""
-    while not os.path.exists(path):
-        path, name = os.path.split(path)
-    return path, name

@@ -133,6 +133,16 @@ def test_a_header_that_changes_during_the_compile_is_not_stored(tmp_path, monkey
     assert cache.load(spec).f() == 1
 
 
+def test_a_header_that_is_asked_about_and_removed_midway_is_not_stored(tmp_path, monkeypatch):
+    header = write(tmp_path / "inc/fast.h", "")
+    edit = f"rm -f {header}; touch {header.parent}/log$$"
+    monkeypatch.setenv("CXX", str(CountingCompiler(tmp_path, after=edit).path))
+    asks = "#if __has_include(<fast.h>)\n#define VALUE 1\n#else\n#define VALUE 2\n#endif"
+    cache, spec = kc.KernelCache(), value_spec(before=asks, include_dirs=[header.parent])
+    assert cache.load(spec).f() == 1 and not cache.entries()
+    assert kc.KernelCache().load(spec).f() == 2 and cache.entries()  # Other files may come and go.
+
+
 def make_library(path, value):
     source = write(path.with_suffix(".c"), f"int helper(void) {{ return {value}; }}")
     target = path.with_suffix(".o")
