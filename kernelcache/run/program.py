@@ -96,6 +96,17 @@ class Program:
             names.add(name)
         return sorted(names)
 
+    def settings_lines(self) -> list[str]:
+        """The lines that may give it variables: of its shell scripts, and of `.env` files."""
+        paths = [Path(path) for path in self._scripts if not path.endswith(".py")]
+        for start in (Path(self.root), Path.cwd()):  # dotenv searches upwards.
+            paths += [*start.glob(".env.*"), *(each / ".env" for each in (start, *start.parents))]
+        lines = []
+        for path in filter(os.path.isfile, dict.fromkeys(paths)):
+            with suppress(OSError):
+                lines += path.read_text("utf-8-sig", "surrogateescape").splitlines()
+        return [re.sub(r"\s*=\s*", "=", line.strip(), count=1) for line in lines]
+
     def _is_own(self, path: str) -> bool:
         others = [
             each for each in _prefixes(self.generated) if not f"{self.root}/".startswith(each)

@@ -159,7 +159,8 @@ class Snapshots:
         return False
 
     def _storable(self, names: Iterable[str]) -> Iterator[tuple[str, Path]]:
-        secrets, top = Secrets(os.environ, self._program.command), self._path.resolve()
+        secrets = Secrets(os.environ, [*self._program.command, *self._program.settings_lines()])
+        top = self._path.resolve()
         for name in sorted(names):
             path = top / name
             if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(top):
