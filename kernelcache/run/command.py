@@ -148,7 +148,10 @@ def _restore(
     from kernelcache.run.program import Program
 
     program = Program(command, path.with_suffix(".code"), cache.settings.root)
-    kept = [stack.enter_context(KeptFolder(name, program, cache)) for name in sorted({*names})]
+    marks = path.with_suffix(".writes")
+    kept = [
+        stack.enter_context(KeptFolder(name, program, cache, marks)) for name in sorted({*names})
+    ]
     if cache.settings.tag and cache.builds.settings.remote:
         Helper("fetch the tag", lambda: _prefetch(cache)).result()
     for folder in kept:

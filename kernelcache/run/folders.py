@@ -1,7 +1,8 @@
 """`run --folder`: a framework's cache folder, restored from a snapshot and saved when at rest.
 
 A folder is *at rest* when two looks in a row find the same files, none of them open for writing.
-A command that ends with 0 has left it at rest too. After any other end a file may be half written.
+A command that ends with 0 has left it at rest too. After any other end a file may be half written,
+as may one whose writer was killed while the command went on.
 """
 
 import fcntl
@@ -25,6 +26,7 @@ from kernelcache.integrations import working_folder
 from kernelcache.integrations.known_folders import KNOWN, CacheFolder
 from kernelcache.manager import KernelCache
 from kernelcache.run.archives import STAGING, digest_of
+from kernelcache.run.cut_files import CutFiles
 from kernelcache.run.helpers import Helper
 from kernelcache.run.program import Program
 from kernelcache.run.snapshots import Snapshot, Snapshots
@@ -42,7 +44,7 @@ _FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 1, 120
 class KeptFolder(ExitStack):
     """Raises SpecError for a folder that cannot be kept. `variables` are for the command."""
 
-    def __init__(self, variable: str, program: Program, cache: KernelCache) -> None:
+    def __init__(self, variable: str, program: Program, cache: KernelCache, marks: Path) -> None:
         super().__init__()
         if not re.fullmatch(r"[A-Za-z_]\w*", variable, re.ASCII):
             raise SpecError(f"--folder takes a variable such as WARP_CACHE_PATH, not {variable!r}")
@@ -54,6 +56,7 @@ class KeptFolder(ExitStack):
         is_named = bool(os.environ.get(variable)) or not kind.movable
         self.path = (is_named and self._named_folder()) or self._own_folder()
         program.generated.append(str(self.path))
+        self._cut = CutFiles(self.path, marks)
         switches = {name: os.environ.get(name, value) for name, value in kind.switches.items()}
         self.variables = {variable: str(self.path), **switches}
         self._saving: Helper | None = None
@@ -76,16 +79,21 @@ class KeptFolder(ExitStack):
             )
         self._before = self._state(with_foreign=True)
         self._foreign: set[str] = self._before.keys() - self._first.files.keys()
-        self._seen = self._state()
+        self._seen = self._whole = self._state()
         self._saved, self._rests, self._since, self._was_open = self._seen, 2, 0.0, False
 
     def look(self) -> None:
         """Call it often while the command runs."""
         if (state := self._state()) != self._seen:
             self._seen, self._rests, self._since = state, 0, time.monotonic()
+        self._cut.note_kills(state, self._whole)
         if not self._rests:
             self._was_open = self._is_being_written(state)
         self._rests += not self._was_open
+        if self._cut.among(state):
+            self._rests = 0
+        elif self._rests >= 2:
+            self._whole = state
         if self._saving and self._saving.is_done():
             self._end_saving()
         is_due = self._rests >= 2 and time.monotonic() > self._since + self._wait
@@ -109,7 +117,12 @@ class KeptFolder(ExitStack):
         if state == self._saved:
             return
         cut_short = (told_to_end and self._was_open) or not succeeded
-        if (state == self._seen and self._rests >= 2) or not (
+        self._cut.note_kills(state, self._whole)
+        if cut := self._cut.among(state):
+            log.warning(
+                "the last changes to %s are not stored: %s may be half written", self.path, cut[0]
+            )
+        elif (state == self._seen and self._rests >= 2) or not (
             cut_short or self._is_being_written(state, where_unknown=False)
         ):
             self._begin_saving(state)

@@ -16,6 +16,7 @@ import zipfile
 import pytest
 
 import kernelcache as kc
+from kernelcache.run import cut_files
 from kernelcache.run.archives import unpack
 from kernelcache.run.secrets import Secrets
 from kernelcache.store import tags
@@ -154,6 +155,55 @@ def test_a_server_is_saved_at_rest_and_never_in_mid_write(cache):
         server.terminate()
         assert server.wait() == -signal.SIGTERM
     assert restored() == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "ending", ["os.kill(os.getpid(), 9)", "os._exit(0)", "raise MemoryError", "subprocess"]
+)
+def test_a_file_that_a_worker_left_half_written_is_not_stored(tmp_path, cache, ending):
+    opening = "import os, subprocess\nwith open('k', 'w') as f: f.write('half'); f.flush(); "
+    worker = write(tmp_path / "worker.py", opening + ending)
+    done = shell(f"{sys.executable} {worker}; exit 0")
+    is_whole = ending == "subprocess"
+    assert bool(cache.entries()) == is_whole == ("k may be half written" not in done.stderr)
+
+
+def test_files_are_whole_however_python_closes_them(tmp_path):
+    code = """import multiprocessing, os, pathlib, sys
+def work(name): pathlib.Path(name).write_text("whole")
+if os.fork() == 0:
+    cut = open("again", "w"); os._exit(0)
+os.wait(), work("again")
+with multiprocessing.get_context("fork").Pool(1) as pool:  # It ends with SIGTERM.
+    pool.map(work, ["pooled"])
+try: open("again", "x")
+except FileExistsError: open("dropped", "w").write("whole")
+(kept := open("kept", "w")).write("whole")
+raw = open("raw", "wb", 0)
+os.fdopen(os.open("by-number", os.O_WRONLY | os.O_CREAT), "w").close()"""
+    done = shell(f"{sys.executable} {write(tmp_path / 'workers.py', code)} && cat kept dropped")
+    assert (done.stdout, done.stderr) == ("wholewhole", "")
+    names = shell(f"ls # {tmp_path}/workers.py").stdout.split()
+    assert names == ["again", "by-number", "dropped", "kept", "pooled", "raw"]
+
+
+def test_a_kill_for_memory_puts_the_changing_files_in_doubt(tmp_path, monkeypatch):
+    counts = write(tmp_path / "memory.events", "oom 0\noom_kill 0\n")
+    monkeypatch.setattr(cut_files, "_OOM_COUNTS", ["absent", counts])
+    cut, state = cut_files.CutFiles(tmp_path, tmp_path / "marks"), {"old": 1, "new": 1}
+    cut.note_kills(state, {"old": 1})
+    assert cut.among(state) == []
+    write(counts, "oom 1\noom_kill 1\n")
+    cut.note_kills(state, {"old": 1})
+    assert cut.among(state) == ["new"] and cut.among(state | {"new": 2}) == []
+
+
+def test_the_secrets_of_a_script_and_of_dotenv_stay_out(tmp_path):
+    write(tmp_path / ".env", '\ufeffDB_PASSWORD = "from-dotenv"  # Production.\r\n')
+    lines = "export HF_TOKEN=from-script\ncd $MINE; echo $HF_TOKEN > a; echo from-dotenv > b; >c"
+    done = cli(*KEEP, "sh", write(tmp_path / "here/serve.sh", lines))
+    assert "value of HF_TOKEN" in done.stderr and "value of DB_PASSWORD" in done.stderr
+    assert restored() == ["c"]
 
 
 def test_secrets_stay_out_and_pickles_are_marked(tmp_path, cache):

@@ -36,6 +36,8 @@ def _start(hook: "Any") -> None:
         notes = [f"{path}.code" for path in journals]
         if hasattr(sys, "addaudithook") and any(map(os.path.exists, notes)):
             _load("code_watch.py").watch(lambda note: compiles.append(notes, note))
+            for marks in filter(os.path.isdir, (f"{path}.writes" for path in journals)):
+                _load("write_watch.py").watch(marks)
     if warn:
         hook.compiles.warn = True
     hook.start(os.environ.get("KERNELCACHE_SKIP", ""))
