@@ -25,6 +25,8 @@ log = logging.getLogger("kernelcache")
 
 # The helpers that hold nothing of any program, by the backend whose kernels need them.
 _COMMON_HELPERS = {("nvrtc", launcher.SPEC.name), ("launcher", "nvcc --version")}
+# The backends of which that is true of every helper.
+_IMPERSONAL = {"flashinfer"}
 
 
 class Chosen(NamedTuple):
@@ -78,7 +80,7 @@ def matching(
 
 def _filtered(entries: list[Chosen], selections: Sequence[Selection]) -> list[Chosen]:
     """A framework's helpers hold compiled code and do not say whose, so they go along only if all
-    of that framework's kernels do."""
+    of that framework's kernels do. Raises StoreError if that leaves the kernels without them."""
     if not all(selections):
         return entries
     matched = {r.key for _, r in entries if any(each.matches(r) for each in selections)}
@@ -86,20 +88,21 @@ def _filtered(entries: list[Chosen], selections: Sequence[Selection]) -> list[Ch
     backends = {record.backend for record in kernels if record.key in matched}
     whole = backends - {record.backend for record in kernels if record.key not in matched}
     common = {name for backend, name in _COMMON_HELPERS if backend in backends}
+    harmless = backends & _IMPERSONAL
     chosen, held_back = [], set()
     for entry in entries:
         is_helper, backend = entry.record.kind == "support", entry.record.backend
         if (entry.record.key in matched and backend in backends) or (
-            is_helper and (backend in whole or entry.record.name in common)
+            is_helper and (backend in whole or entry.record.name in common or backend in harmless)
         ):
             chosen.append(entry)
         elif is_helper and backend in backends and entry.record.name != launcher.SPEC.name:
             held_back.add(backend)
-    for backend in sorted(held_back):
-        log.warning(
-            "the helpers of %s are left out, since they may be those of other kernels; "
-            "to ship all that one program needs, give it a tag of its own",
-            backend,
+    if held_back:
+        raise StoreError(
+            f"the matching kernels of {min(held_back)} would not serve without their helpers, "
+            "which cannot be told from those of its other kernels; select all of them, or run the "
+            "program under a tag of its own and ship that tag"
         )
     return chosen
 

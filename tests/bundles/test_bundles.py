@@ -79,8 +79,8 @@ def test_a_filter_ships_helpers_only_with_all_of_their_kernels(cache, tmp_path):
     assert cli_json("export", tmp_path / "b.kcb", "--name", "other")["entries"] == 1
     assert cli_json("export", tmp_path / "b.kcb", "--name", "a*")["entries"] == 2
     publish(cache, tmp_path, "b", "kernel")
-    done = cli("export", tmp_path / "part.kcb", "--name", "a*")
-    assert "Wrote 1 entry" in done.stdout and "a tag of its own" in done.stderr
+    done = cli("export", tmp_path / "part.kcb", "--name", "a*", status=1)
+    assert not (tmp_path / "part.kcb").exists() and "a tag of its own" in done.stderr
     report = cli_json("--dir", tmp_path / "other", "import", tmp_path / "b.kcb")
     assert [(row["name"], row["fits"]) for row in report["entries"]] == [
         ("a", None),
