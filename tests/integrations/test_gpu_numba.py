@@ -75,5 +75,9 @@ def test_the_driver_is_given_the_stored_cubins(tmp_path):
     cubins, built = serve(site, script)
     assert len(cubins["results"]) == 2 and built == ["add", "swap"]
     assert serve(site, script, "--strict") == (cubins, [])
+    stored = list((tmp_path / "ci").rglob("*.pickle"))
+    assert stored and not any(b"cuda.syncthreads()" in path.read_bytes() for path in stored)
+    asks = program(tmp_path, script.read_text() + "swap.inspect_types(sys.stderr)", "asks.py")
+    assert site.run(asks)["results"] == cubins["results"] and "cuda.syncthreads()" in site.log
     assert serve(site, script, STEP=2)[1] == ["add"]
     assert serve(site, script, MAJOR=9)[1] == ["add", "swap"]

@@ -13,7 +13,16 @@ from types import ModuleType
 from typing import Any
 
 from kernelcache.errors import StoreError
-from kernelcache.integrations import Cache, FileGroup, Files, Headers, Tools, find_tools, flags_in
+from kernelcache.integrations import (
+    Cache,
+    FileGroup,
+    Files,
+    Headers,
+    Tools,
+    find_tools,
+    fingerprint,
+    flags_in,
+)
 from kernelcache.integrations.patches import (
     Scope,
     arguments,
@@ -201,7 +210,11 @@ class _Stored:
         name = (getattr(options["func"], "attrs", None) or {}).get("global_symbol")
         tools, headers = self._tools(kind), _headers(kind, options)
         headers.system = tools.headers if tools else {}
-        variables = {n: value for n, value in os.environ.items() if _KEYED_VARIABLE.fullmatch(n)}
+        variables = {  # A longer value may be another program's secret, as in TL_API_KEY.
+            variable: value if len(value) < 6 else fingerprint(value)
+            for variable, value in os.environ.items()
+            if _KEYED_VARIABLE.fullmatch(variable)
+        }
         group = FileGroup(
             "tilelang",
             {"key": options["key"], "flags": headers.compile, **variables},

@@ -316,4 +316,5 @@ def _was_loaded(result: Any) -> bool:
 def _lightened(descriptor: Any) -> Any:
     descriptor = copy.copy(descriptor)
     descriptor.typemap = descriptor.calltypes = descriptor.global_dict = None
+    descriptor.doc = ""
     return descriptor

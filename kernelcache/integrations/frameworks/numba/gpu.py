@@ -51,14 +51,16 @@ class _Kernel(builds.Build):
     def pack(self, result: Any) -> Any:
         if getattr(result, "launch_config_sensitive", False):
             raise Unkeyable("its code depends on how it is launched")
-        return result._reduce_states() | {"extensions": []}, str(result._type_annotation)
+        return result._reduce_states() | {"extensions": []}
 
     def unpack(self, packed: Any) -> Any:
-        states, annotation = packed
         extensions = self.owner.targetoptions.get("extensions") or []
-        kernel = self._module._Kernel._rebuild(**states | {"extensions": extensions})
+        kernel = self._module._Kernel._rebuild(**packed | {"extensions": extensions})
         kernel.py_func, kernel.argtypes, kernel.objectmode = self.owner.py_func, self._types, False
-        kernel._type_annotation, kernel.target_context = annotation, self.owner.targetctx
+        kernel.target_context, kernel.kernelcache_options = (
+            self.owner.targetctx,
+            self.owner.targetoptions,
+        )
         kernel.bind()  # It applies options such as the share of shared memory.
         return kernel
 
@@ -84,6 +86,15 @@ def attach(module: ModuleType, cache: Cache) -> None:
                 _has_changed(self)
         return compile_device(self, *args, **kwargs)
 
+    @functools.wraps(inspect_types := require(module._Kernel, "inspect_types"))
+    def inspect_anew(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """The annotated types quote the whole source, so they are not stored."""
+        if self._type_annotation is None and hasattr(self, "kernelcache_options"):
+            anew = module._Kernel(self.py_func, self.argtypes, **self.kernelcache_options)
+            self._type_annotation = anew._type_annotation
+        return inspect_types(self, *args, **kwargs)
+
+    module._Kernel.inspect_types = inspect_anew
     builds.replace_cache(dispatchers, "_cache")
     dispatchers.compile, dispatchers.compile_device = kernel, device_function
     if pipelines := sys.modules.get("numba.cuda.core.compiler"):  # Older releases use Numba's.
