@@ -161,6 +161,8 @@ class Action(Needs):
     counted: bool = True
     """False for what saves time and is no compile, such as a compiler's answers."""
     check: Check = field(default_factory=Check)
+    exact_tools: bool = False
+    """Set where the toolchain must be equal even for an entry in a package's layer."""
     request: RequestId = field(init=False)
 
     def __post_init__(self) -> None:

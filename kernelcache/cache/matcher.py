@@ -8,6 +8,7 @@ from kernelcache.base.stamps import Stamps, Watch
 from kernelcache.base.text import split_words
 from kernelcache.cache.action import Action, Inputs
 from kernelcache.cache.hit import NEW, Hit, Miss
+from kernelcache.cache.packages import PackageLayer
 from kernelcache.migrations import older_kernels
 from kernelcache.migrations.weak_keys import weakness
 from kernelcache.store.disk import RecordFile, Store
@@ -52,7 +53,8 @@ class Matcher:
             return Miss("damaged", f"damaged: {file.problem}")
         if record.key in action.passed_over:
             return NEW
-        if miss := mismatch(record, action):
+        any_tools = takes_any_tools(store, action)
+        if miss := mismatch(record, action, any_tools=any_tools):
             return miss
         if why := action.refused.get(record.files[LIBRARY].name):
             return Miss("machine", f"the stored binary cannot be used: {why}")
@@ -66,7 +68,7 @@ class Matcher:
                 inputs.user = _read_inputs(store, blob)
                 if change := inputs.user.first_change(action.roots, self._stamps.digest):
                     return Miss("input", change)
-            if (blob := record.inputs.get("system")) and action.missing_tool is None:
+            if (blob := record.inputs.get("system")) and not any_tools:
                 if change := self._system_change(store, blob, action):
                     return Miss("toolchain", change)
                 if record.kind == "step":  # They become inputs of the build that it serves.
@@ -100,7 +102,12 @@ class Matcher:
         return self._system_sets[blob]
 
 
-def mismatch(record: Record, action: Action) -> Miss | None:
+def takes_any_tools(store: Store, action: Action) -> bool:
+    """Whether an entry fits whatever compiler and system headers built it."""
+    return bool(action.missing_tool) or (isinstance(store, PackageLayer) and not action.exact_tools)
+
+
+def mismatch(record: Record, action: Action, *, any_tools: bool = False) -> Miss | None:
     """The miss, if the record alone shows that it is for another machine or from other tools."""
     if why := weakness(record):
         return Miss("outdated", why)
@@ -118,7 +125,7 @@ def mismatch(record: Record, action: Action) -> Miss | None:
     )
     if not own and (why := action.obstacle(record)):
         return Miss("machine", why)
-    if action.missing_tool is None and record.toolchain != action.toolchain:
+    if not (any_tools or action.missing_tool) and record.toolchain != action.toolchain:
         if older_kernels.has_same_tools(record, action.toolchain):
             return None
         changes = [

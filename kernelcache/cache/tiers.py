@@ -11,7 +11,7 @@ from kernelcache.base.forks import cached_property
 from kernelcache.base.hashes import digest
 from kernelcache.base.messages import Warnings, suggest
 from kernelcache.base.stamps import Stamps
-from kernelcache.cache import journal
+from kernelcache.cache import journal, packages
 from kernelcache.cache.action import Action
 from kernelcache.cache.events import Event, Reader
 from kernelcache.cache.hit import NEW, Hit, Miss
@@ -117,12 +117,18 @@ class Tiers:
         return closest(misses)
 
     def local(self) -> Iterator[Store]:
-        """The root and the layers, as far as they are trusted."""
+        """The root and the layers, as far as they are trusted; then the layers of packages."""
         for store in (self.root, *self.layers):
             if why := self.distrust(store):
                 self._warnings.once(store.root, why)
             else:
                 yield store
+        yield from self._packaged
+
+    @cached_property
+    def _packaged(self) -> list[Store]:
+        """The search takes longer than a hit, so only a miss in all other layers starts it."""
+        return list(packages.offered(self._warnings))
 
     def distrust(self, store: Store) -> str | None:
         """Why nothing may be read from or written to `store`, with the way out; else None."""

@@ -102,6 +102,8 @@ class FileGroup:
             about=functools.cache(lambda: _as_text(about() if callable(about) else about)),
             untracked=headers.untracked if headers else None,
             counted=kind != "note",
+            # Other tools are a framework's own release, whose Python must fit what it built.
+            exact_tools=not any("compiler" in tool for tool in needs.toolchain),
             check=Check(code, no_code),
         )
 

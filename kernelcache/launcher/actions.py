@@ -133,7 +133,7 @@ def _action(
     label: Label, parts: Mapping[str, str], tools: Sequence[Tool], missing: ToolchainError | None
 ) -> Action:
     """For this operating system and processor family, and this C library or an older one."""
-    action = Action(label=label, parts=parts, **vars(machine.needs()))
+    action = Action(label=label, parts=parts, exact_tools=True, **vars(machine.needs()))
     identity = compilers.identity(tools).items()
     # `Command` reads these as options, so that their paths may move.
     action.toolchain = {name: value for name, value in identity if name not in NVCC_FLAGS}
