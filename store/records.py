@@ -9,6 +9,7 @@
     metadata       the adapter's own
     name, target, backend, kind, seconds, created     for people
     signers        only if it came from a bundle or a remote: the public keys that had signed it
+    signatures     only in a shipped layer, for `import`
 
 A blob is written as [name, size]. Readers ignore fields that they do not know.
 """

@@ -57,7 +57,7 @@ def summaries(stores: Sequence[Store]) -> list[Summary]:
         listed = set().union(*(members(store, tag) for store in stores))
         records = [next(filter(None, (s.find(*each) for s in stores)), None) for each in listed]
         records += [None] * sum(len(unlisted(store, tag)) for store in stores)
-        changed = max((stamp(_path(store, tag)) or (0, 0, 0))[2] for store in stores)
+        changed = max((stamp(path_of(store, tag)) or (0, 0, 0))[2] for store in stores)
         found.append(Summary.of(tag, records, changed / 1e9))
     return found
 
@@ -67,12 +67,12 @@ def names(store: Store) -> list[str]:
 
 
 def members(store: Store, tag: str) -> set[Member]:
-    return _read(_path(store, tag)) or set()
+    return _read(path_of(store, tag)) or set()
 
 
 def used(store: Store, tag: str) -> set[Member] | None:
     """The members that the runs since the last push have used; None if there was never a run."""
-    found = _read(_path(store, tag, "used"))
+    found = _read(path_of(store, tag, "used"))
     return found and found & members(store, tag)
 
 
@@ -86,9 +86,9 @@ class Adder:
 
     def __init__(self, store: Store, tag: str, *, by_run: bool) -> None:
         self._store, self._tag = store, tag
-        paths = [_path(store, tag)]
-        if by_run or os.path.exists(_path(store, tag, "used")):
-            paths.append(_path(store, tag, "used"))
+        paths = [path_of(store, tag)]
+        if by_run or os.path.exists(path_of(store, tag, "used")):
+            paths.append(path_of(store, tag, "used"))
         self._listed = {path: _read(path) for path in paths}
         self._unlisted = unlisted(store, tag)
 
@@ -97,25 +97,28 @@ class Adder:
             if listed is None or not new <= listed:
                 self._store.prepare()
                 files.make_folders(self._store.tags)
-                lines = (f"{request} {key}\n" for request, key in new.difference(listed or ()))
-                files.append(path, "".join(lines).encode())
+                files.append(path, lines(new.difference(listed or ())))
                 self._listed[path] = listed = listed or set()
                 listed |= new
         for key in self._unlisted.intersection(member.key for member in new):
             files.discard(_lost_path(self._store, self._tag, key))
 
 
+def lines(listed: Iterable[Member]) -> bytes:
+    return "".join(f"{request} {key}\n" for request, key in listed).encode()
+
+
 def begin_run(store: Store, tag: str) -> None:
     """From here on the tag exists, even if the run uses no entry."""
-    if os.path.exists(pushed := _path(store, tag, "pushed")):
-        files.discard(_path(store, tag, "used"))
+    if os.path.exists(pushed := path_of(store, tag, "pushed")):
+        files.discard(path_of(store, tag, "used"))
         files.discard(pushed)
     Adder(store, tag, by_run=True).add(set())
 
 
 def note_pushed(store: Store, tag: str) -> None:
     with suppress(OSError):
-        files.append(_path(store, tag, "pushed"), b"")
+        files.append(path_of(store, tag, "pushed"), b"")
 
 
 def note_unlisted(store: Store, tag: str, member: Member) -> None:
@@ -133,7 +136,7 @@ def unlisted(store: Store, tag: str) -> set[str]:
 def forget(store: Store, tag: str, gone: Iterable[Member]) -> None:
     """Blank their lines. A new file would lose what another process appends meanwhile."""
     texts = {" ".join(member).encode() for member in gone}
-    with suppress(OSError), open(_path(store, tag), "r+b", 0) as file:
+    with suppress(OSError), open(path_of(store, tag), "r+b", 0) as file:
         for line in _LINE.finditer(file.readall()):
             if (text := b" ".join(line.groups())) in texts:
                 file.seek(line.start())
@@ -142,19 +145,19 @@ def forget(store: Store, tag: str, gone: Iterable[Member]) -> None:
 
 def remove(store: Store, tag: str) -> None:
     for ending in ("tag", "used", "pushed"):
-        files.discard(_path(store, tag, ending))
+        files.discard(path_of(store, tag, ending))
     for key in unlisted(store, tag):
         files.discard(_lost_path(store, tag, key))
 
 
 def _read(path: str) -> set[Member] | None:
     with suppress(FileNotFoundError, NotADirectoryError):
-        lines = _LINE.findall(files.read(path, _MAX_BYTES))
-        return {Member(request.decode(), key.decode()) for request, key in lines}
+        found = _LINE.findall(files.read(path, _MAX_BYTES))
+        return {Member(request.decode(), key.decode()) for request, key in found}
     return None
 
 
-def _path(store: Store, tag: str, ending: str = "tag") -> str:
+def path_of(store: Store, tag: str, ending: str = "tag") -> str:
     return f"{store.tags}/{quote(tag, safe='')}.{ending}"
 
 

@@ -15,6 +15,7 @@ from tests.support import (
     unprivileged,
     write,
 )
+from tests.support.shipping import unpacked
 
 
 def blocks(page, language):
@@ -58,8 +59,8 @@ def test_the_first_kernel_then_warming_it_in_ci_and_asking_why(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.needs("torch", "obstore", "cryptography")
-def test_serving_a_compiled_model_from_s3_under_another_user(tmp_path, monkeypatch):
+@pytest.mark.needs("torch", "obstore", "oras", "cryptography")
+def test_serving_a_model_from_s3_under_another_user_and_from_an_image(tmp_path, monkeypatch):
     need_program("curl")
     port, page = str(servers.free_ports(1)[0]), "guides/serving.md"
     texts = [text.replace("8000", port) for text in blocks(page, "sh") + blocks(page, "python")]
@@ -68,7 +69,12 @@ def test_serving_a_compiled_model_from_s3_under_another_user(tmp_path, monkeypat
     (tmp_path / "s3").mkdir()
     with servers.seaweedfs(tmp_path / "s3") as endpoint, servers.another_users_folder() as pod:
         servers.point_clouds_at(endpoint, monkeypatch)
-        shell(keygen + warm + export, ci, TMPDIR=ci)
+        with servers.registry(tmp_path / "registry") as host:
+            export, count = re.subn(r"(?<=oci://)[^/]+", host, export)
+            assert count == 1
+            said = shell(keygen + warm + export, ci, TMPDIR=ci, DOCKER_CONFIG=tmp_path)
+            digest = re.search(r"@sha256:\w+", said)[0]
+            mounted = unpacked(f"{host}/kernels{digest}", tmp_path)
         for name in ("serve.py", "ci.key.pub"):
             shutil.copy(ci / name, pod)
         own = dict.fromkeys(("HOME", "TMPDIR", "XDG_CONFIG_HOME"), pod)
@@ -76,9 +82,13 @@ def test_serving_a_compiled_model_from_s3_under_another_user(tmp_path, monkeypat
         said = shell(start, pod, prefix=unprivileged(servers.NOBODY), **own)
         assert "[0.0, 0.0, 0.0, 2.0]" in said and os.listdir(pod / ".cache/kernelcache/v1/records")
 
+    from_image = {"KERNELCACHE_DIR": tmp_path / "pod", "KERNELCACHE_LAYERS": mounted}
+    start = re.sub(r"export KERNELCACHE_REMOTE.*", "", start)
+    assert "[0.0, 0.0, 0.0, 2.0]" in shell(start, ci, TMPDIR=tmp_path / "s3", **from_image)
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", ["guides/serving.md", "guides/warm-in-ci.md"])
 def test_the_workflows_pass_actionlint(page, tmp_path):
-    (workflow,) = blocks(page, "yaml")
+    (workflow,) = [text for text in blocks(page, "yaml") if text.startswith("on:")]
     subprocess.run([need_program("actionlint"), write(tmp_path / "w.yml", workflow)], check=True)

@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from itertools import chain
-from typing import IO, NamedTuple, Protocol
+from typing import IO, Literal, NamedTuple, Protocol
 
 from kernelcache.base.quantities import format_size
 from kernelcache.errors import StoreError
@@ -37,13 +37,30 @@ FORMAT = 1
 # Each entry costs an import under 3 KiB of memory, so this keeps it below 200 MB.
 MAX_ENTRIES = 50_000
 
-_HEAD = "kernelcache-bundle.json"
+HEAD = "kernelcache-bundle.json"
+END = bytes(2 * tarfile.BLOCKSIZE)
+
 _MAX_HEAD_BYTES = 64 * 1024
 _CHUNK = 1 << 18
 # tar programs pad their output to a multiple of 10 KiB, or of a little more on request.
 _MAX_PADDING = 1 << 20
 
 Progress = Callable[[float], None]
+
+
+class File(NamedTuple):
+    name: str
+    size: int
+    chunks: Iterable[bytes]
+
+    @classmethod
+    def of(cls, name: str, data: bytes) -> "File":
+        return cls(name, len(data), [data])
+
+    def in_tar(self, kind: Literal[0, 1, 2] = tarfile.GNU_FORMAT) -> Iterator[bytes]:
+        member = tarfile.TarInfo(self.name)
+        member.size = self.size
+        return chain([member.tobuf(kind)], self.chunks, [bytes(-self.size % tarfile.BLOCKSIZE)])
 
 
 def pack(
@@ -55,34 +72,34 @@ def pack(
     sources: bool = True,
 ) -> Iterator[bytes]:
     """The same entries and key give the same bytes. Raises StoreError if an entry is damaged."""
+    members = contents(entries, key, progress, tag, sources)
+    return zipped(chain(chain.from_iterable(map(File.in_tar, members)), [END]))
+
+
+def zipped(chunks: Iterable[bytes]) -> Iterator[bytes]:
     buffer = io.BytesIO()
     with gzip.GzipFile("", "wb", 6, buffer, mtime=0) as stream:
-        for name, size, chunks in _members(entries, key, progress, tag, sources):
-            member = tarfile.TarInfo(name)
-            member.size = size
-            padding = bytes(-size % tarfile.BLOCKSIZE)
-            for chunk in chain([member.tobuf(tarfile.GNU_FORMAT)], chunks, [padding]):
-                stream.write(chunk)
-                yield buffer.getvalue()
-                buffer.truncate(buffer.seek(0))
-        stream.write(bytes(2 * tarfile.BLOCKSIZE))
+        for chunk in chunks:
+            stream.write(chunk)
+            yield buffer.getvalue()
+            buffer.truncate(buffer.seek(0))
     yield buffer.getvalue()
 
 
-def _members(
+def contents(
     entries: Iterable[tuple[Store, Record]],
     key: SecretKey | None,
     progress: Progress | None,
     tag: str | None,
     sources: bool,
-) -> Iterator[tuple[str, int, Iterable[bytes]]]:
+) -> Iterator[File]:
     by_key = {record.key: (store, record) for store, record in entries}
     if len(by_key) > MAX_ENTRIES:
         raise StoreError(f"a bundle holds at most {MAX_ENTRIES:,} entries; export them in parts")
     head = json.dumps(
         {"format": FORMAT, "entries": len(by_key), **({"tag": tag} if tag else {})}
     ).encode()
-    yield _HEAD, len(head), [head]
+    yield File.of(HEAD, head)
     owners: dict[Blob, tuple[Store, Record] | bytes] = {}
     for name, (store, record) in sorted(by_key.items()):
         if not sources:
@@ -90,13 +107,12 @@ def _members(
                 record, details = envelope.without_sources(store, record)
             owners[record.details] = details
         owners |= {blob: (store, record) for blob in record.blobs if blob not in owners}
-        data = envelope.wrap(record, key)
-        yield f"records/{name}.json", len(data), [data]
+        yield File.of(f"records/{name}.json", envelope.wrap(record, key))
     total, done = sum(blob.size for blob in owners), 0
     for blob in sorted(owners):
         owner = owners[blob]
         chunks = [owner] if isinstance(owner, bytes) else exported(*owner, blob)
-        yield f"blobs/{blob.name}", blob.size, chunks
+        yield File(f"blobs/{blob.name}", blob.size, chunks)
         done += blob.size
         if progress is not None:
             progress(done / max(total, 1))
@@ -127,7 +143,7 @@ class Readable(Protocol):
 def is_bundle(source: Readable) -> bool:
     """Judged by its start, so one that is damaged further on is a bundle too."""
     with suppress(Damaged), _unzipped(source) as stream:
-        return _Members(stream).small(_HEAD, _MAX_HEAD_BYTES)[0] == _HEAD
+        return Members(stream).small(HEAD, _MAX_HEAD_BYTES)[0] == HEAD
     return False
 
 
@@ -153,6 +169,7 @@ def merge(
     policy: TrustPolicy,
     max_size: int,
     report: Callable[[Arrival], None],
+    reader: "type[Members] | None" = None,
 ) -> None:
     """Add a bundle's entries to `store`, once all of it has been read and found good.
 
@@ -160,7 +177,7 @@ def merge(
     """
     store.prepare()
     with ExitStack() as cleanup:
-        members = _Members(cleanup.enter_context(_unzipped(source)))
+        members = (reader or Members)(cleanup.enter_context(_unzipped(source)))
         count, tag = _read_head(members)
         # Parsed records would outgrow the bundle's other costs, so they wait in a file.
         name = cleanup.enter_context(files.staged(store.staging, [], durable=False))
@@ -206,7 +223,7 @@ def merge(
 
 
 def _read_records(
-    members: "_Members", count: int, policy: TrustPolicy, max_size: int, waiting: IO[bytes]
+    members: "Members", count: int, policy: TrustPolicy, max_size: int, waiting: IO[bytes]
 ) -> tuple[dict[Blob, bool], int]:
     """Each blob that must follow, and whether it is wanted; and the unpacked size of it all."""
     needed: dict[Blob, bool] = {}
@@ -239,9 +256,9 @@ def _read_records(
     return needed, size
 
 
-def _read_head(members: "_Members") -> tuple[int, str | None]:
+def _read_head(members: "Members") -> tuple[int, str | None]:
     try:
-        head = json.loads(members.small(_HEAD, _MAX_HEAD_BYTES)[1])
+        head = json.loads(members.small(HEAD, _MAX_HEAD_BYTES)[1])
         version, count = head["format"], head.get("entries")
         tag = parse_tag(head["tag"]) if version == FORMAT and "tag" in head else None
     except (Damaged, ValueError, KeyError, TypeError, RecursionError) as error:
@@ -279,7 +296,7 @@ def _exists_in(store: Store) -> Callable[[Blob], bool]:
     return lambda blob: os.path.exists(store.blob_path(blob))
 
 
-class _Members:
+class Members:
     """A tar stream of plain files. `tarfile.open` would read an extended header of any size."""
 
     def __init__(self, stream: gzip.GzipFile) -> None:
@@ -299,14 +316,17 @@ class _Members:
 
     def finish(self) -> None:
         """Reading to the very end is what makes gzip compare its checksum."""
-        rest = self._read(_MAX_PADDING + 1)
+        rest = self.read(_MAX_PADDING + 1)
         if len(rest) > _MAX_PADDING or rest.strip(b"\0"):
             name = rest[:100].partition(b"\0")[0].decode(errors="replace")
             raise Damaged(f"it ends with something that no record names: {name!r}")
 
+    def header(self) -> tarfile.TarInfo:
+        return tarfile.TarInfo.frombuf(self.read(tarfile.BLOCKSIZE), "utf-8", "replace")
+
     def _next(self, prefix: str) -> tarfile.TarInfo:
         try:
-            member = tarfile.TarInfo.frombuf(self._read(tarfile.BLOCKSIZE), "utf-8", "replace")
+            member = self.header()
         except tarfile.HeaderError as error:
             raise Damaged(f"{prefix[:24]} is missing: {error}") from None
         if member.type != tarfile.REGTYPE or member.size < 0:
@@ -318,13 +338,13 @@ class _Members:
     def _content(self, size: int) -> Iterator[bytes]:
         left = size
         while left:
-            if not (chunk := self._read(min(left, _CHUNK))):
+            if not (chunk := self.read(min(left, _CHUNK))):
                 raise Damaged("it is cut short")
             left -= len(chunk)
             yield chunk
-        self._read(-size % tarfile.BLOCKSIZE)
+        self.read(-size % tarfile.BLOCKSIZE)
 
-    def _read(self, size: int) -> bytes:
+    def read(self, size: int) -> bytes:
         try:
             return self._stream.read(size)
         except EOFError:

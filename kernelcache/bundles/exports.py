@@ -1,13 +1,13 @@
-"""Choosing the entries to ship, and pushing them or writing them as a bundle."""
+"""Choosing the entries to ship, and pushing them or writing them as a bundle, layer or image."""
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelcache.adapters.cuda import launcher
-from kernelcache.bundles import archive
+from kernelcache.bundles import archive, layers
 from kernelcache.errors import StoreError
 from kernelcache.manager import KernelCache
 from kernelcache.remote import signing
@@ -189,24 +189,80 @@ def _signer(settings: Settings) -> signing.SecretKey | None:
     return key
 
 
+class Exported(NamedTuple):
+    size: int
+    signed_by: str | None
+    digest: str | None = None
+    """Of an image."""
+
+
 def export_bundle(
     cache: KernelCache,
     chosen: Sequence[Chosen],
     path: Path,
     progress: Callable[[float], None] | None = None,
     tag: str | None = None,
-) -> str | None:
-    """`path` is replaced whole or not at all. Returns the public key that it was signed with."""
-    key = _signer(cache.settings)
-    if why := _unsigned_pickles(cache.settings, chosen):  # An import that skips them fails.
-        log.warning("%s", why)
+) -> Exported:
+    """`path` is replaced whole or not at all."""
+    key = _signer_for_import(cache.settings, chosen)
     chunks = archive.pack(chosen, key, progress, tag, sources=cache.settings.ship_sources)
     try:
         _check_replaceable(path)
         files.write_atomically(os.path.realpath(path), chunks, durable=True)
     except OSError as error:
         raise StoreError(f"cannot write {path}: {error.strerror}") from None
-    return key.public if key else None
+    return Exported(path.stat().st_size, key.public if key else None)
+
+
+def export_layer(
+    cache: KernelCache,
+    chosen: Sequence[Chosen],
+    folder: Path,
+    progress: Callable[[float], None] | None = None,
+    tag: str | None = None,
+) -> Exported:
+    key = _signer(cache.settings)
+    try:
+        size = layers.write(_layer(cache, chosen, key, progress, tag), folder)
+    except OSError as error:
+        raise StoreError(f"cannot write {folder}: {error.strerror}") from None
+    return Exported(size, key.public if key else None)
+
+
+def export_image(
+    cache: KernelCache,
+    chosen: Sequence[Chosen],
+    address: str,
+    progress: Callable[[float], None] | None = None,
+    tag: str | None = None,
+) -> Exported:
+    from kernelcache.bundles import images
+
+    key = _signer_for_import(cache.settings, chosen)
+    layer = _layer(cache, chosen, key, progress, tag)
+    try:
+        digest, size = images.push(address, layer, [record for _, record in chosen])
+    except (StoreError, OSError) as error:
+        raise StoreError(f"cannot export to {address}: {error}") from None
+    return Exported(size, key.public if key else None, digest)
+
+
+def _layer(
+    cache: KernelCache,
+    chosen: Sequence[Chosen],
+    key: signing.SecretKey | None,
+    progress: Callable[[float], None] | None,
+    tag: str | None,
+) -> Iterator[archive.File]:
+    members = archive.contents(chosen, key, progress, tag, cache.settings.ship_sources)
+    return layers.of_bundle(members, tag)
+
+
+def _signer_for_import(settings: Settings, chosen: Sequence[Chosen]) -> signing.SecretKey | None:
+    key = _signer(settings)
+    if why := _unsigned_pickles(settings, chosen):  # An import that skips them fails.
+        log.warning("%s", why)
+    return key
 
 
 def _check_replaceable(path: Path) -> None:

@@ -1,12 +1,12 @@
-"""Taking a bundle into a cache."""
+"""Taking a bundle or an image into a cache."""
 
 import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
-from kernelcache.bundles import archive
+from kernelcache.bundles import archive, is_image, layers
 from kernelcache.bundles.archive import Arrival
 from kernelcache.bundles.compatibility import Fitter
 from kernelcache.errors import StoreError
@@ -42,13 +42,23 @@ def import_bundle(
         label = (record.name, record.target, record.backend, record.kind)
         rows.append(Imported(record.key, *label, action, fits, note))
 
+    reader = layers.Members if is_image(path) else archive.Members
     with ExitStack() as cleanup:
         try:
-            source = sys.stdin.buffer if path == "-" else cleanup.enter_context(open(path, "rb"))
-        except OSError as error:
-            raise StoreError(f"cannot read {path}: {error.strerror}") from None
-        merge_into(cache, _Metered(source, progress), policy, str(path), report)
+            source, size = _open(path, cleanup)
+        except (OSError, StoreError) as error:
+            raise StoreError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+        merge_into(cache, _Metered(source, size, progress), policy, str(path), report, reader)
     return rows
+
+
+def _open(path: str | os.PathLike[str], cleanup: ExitStack) -> tuple[archive.Readable, int]:
+    if is_image(path):
+        from kernelcache.bundles import images
+
+        return cleanup.enter_context(images.pulled(str(path)))
+    file = sys.stdin.buffer if path == "-" else cleanup.enter_context(open(path, "rb"))  # noqa: SIM115
+    return file, os.fstat(file.fileno()).st_size
 
 
 def merge_into(
@@ -57,13 +67,14 @@ def merge_into(
     policy: TrustPolicy,
     name: str,
     report: Callable[[Arrival], None],
+    reader: type[archive.Members] = archive.Members,
 ) -> None:
     builds = cache.builds
     if objection := builds.tiers.distrust(builds.store):
         raise StoreError(f"cannot import {name}: {objection}")
     builds.flush()
     try:
-        archive.merge(source, builds.store, policy, cache.settings.max_size, report)
+        archive.merge(source, builds.store, policy, cache.settings.max_size, report, reader)
     except Damaged as error:
         raise StoreError(
             f"{name} is damaged: {error}; nothing was imported, so copy or export it again"
@@ -79,10 +90,12 @@ def merge_into(
 
 
 class _Metered:
-    def __init__(self, source: IO[bytes], progress: Callable[[float], None] | None) -> None:
+    def __init__(
+        self, source: archive.Readable, size: int, progress: Callable[[float], None] | None
+    ) -> None:
         self._source = source
         self._progress = progress
-        self._size = os.fstat(source.fileno()).st_size
+        self._size = size
         self._done = 0
 
     def read(self, size: int = -1, /) -> bytes:

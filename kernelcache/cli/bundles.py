@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kernelcache.adapters import targets
+from kernelcache.bundles import is_image
 from kernelcache.cli import options, output
 from kernelcache.errors import StoreError
 from kernelcache.manager import selection
@@ -19,12 +20,15 @@ if TYPE_CHECKING:
 
 class Format(StrEnum):
     bundle = "bundle"
+    layer = "layer"
     hf = "hf"
 
 
 def export(
     context: typer.Context,
-    file: Annotated[Path, typer.Argument(help="The bundle to write; for hf, a folder.")],
+    file: Annotated[
+        str, typer.Argument(help="The bundle or folder to write, or oci://HOST/REPOSITORY:TAG.")
+    ],
     manifests: Annotated[
         list[Path] | None,
         typer.Option("--manifest", help="Only what this manifest or recording needs."),
@@ -41,12 +45,16 @@ def export(
     key: options.Key = None,
     tag: options.Tag = None,
     format: Annotated[
-        Format, typer.Option(case_sensitive=False, help="hf is a Hugging Face kernel folder.")
+        Format,
+        typer.Option(
+            case_sensitive=False,
+            help="layer is a read-only cache folder; hf is a Hugging Face kernel folder.",
+        ),
     ] = Format.bundle,
     license: Annotated[str, typer.Option(help="For hf: the kernels' license.")] = "unknown",
     as_json: options.Json = False,
 ) -> None:
-    """Write entries to one compressed file, signed if signing_key is set."""
+    """Write entries to a bundle, a layer or a registry, signed if signing_key is set."""
     from kernelcache.bundles import exports
     from kernelcache.warming.needed import needed
     from kernelcache.warming.reading import read_jobs
@@ -54,6 +62,8 @@ def export(
     cache = options.open_cache(context)
     if manifests and tag:
         raise typer.BadParameter("give --manifest or --tag, not both")
+    if format is Format.hf and is_image(file):
+        raise typer.BadParameter("--format hf writes a folder, not an image")
     if manifests:
         jobs = read_jobs(manifests, target or ())
         chosen = needed(cache, jobs, Selection(name, None, backend, key))
@@ -65,7 +75,7 @@ def export(
     if format is Format.hf:
         from kernelcache.bundles.huggingface.exports import export_folder
 
-        variants, skipped = export_folder(chosen, file, license)
+        variants, skipped = export_folder(chosen, Path(file), license)
         if as_json:
             output.print_json({"path": str(file), "variants": variants, "skipped": skipped})
         else:
@@ -74,23 +84,28 @@ def export(
         return
 
     with output.progress("exporting") as progress:
-        signer = exports.export_bundle(cache, chosen, file, progress, tag)
-    size = file.stat().st_size
+        if is_image(file):
+            done = exports.export_image(cache, chosen, file, progress, tag)
+        else:
+            write = exports.export_layer if format is Format.layer else exports.export_bundle
+            done = write(cache, chosen, Path(file), progress, tag)
     if as_json:
         keys = sorted(entry.record.key for entry in chosen)
-        report = {"path": str(file), "entries": len(keys), "size": size, "signed_by": signer}
-        output.print_json({**report, "keys": keys})
+        output.print_json({"path": file, "entries": len(keys), **done._asdict(), "keys": keys})
     else:
-        amount = output.amount(len(chosen), size)
-        output.say(f"Wrote {amount} to {file}, {f'signed by {signer}' if signer else 'unsigned'}")
+        place = f"{file}@{done.digest}" if done.digest else file
+        signed = f"signed by {done.signed_by}" if done.signed_by else "unsigned"
+        output.say(f"Wrote {output.amount(len(chosen), done.size)} to {place}, {signed}")
 
 
 def import_(
     context: typer.Context,
-    file: Annotated[str, typer.Argument(help="A bundle, or - for standard input.")],
+    file: Annotated[
+        str, typer.Argument(help="A bundle, oci://HOST/REPOSITORY:TAG, or - for standard input.")
+    ],
     as_json: options.Json = False,
 ) -> None:
-    """Verify a bundle and add its entries. Exits 1 if any is damaged, refused or skipped."""
+    """Verify a bundle or image, and add its entries. Exits 1 if any is refused or skipped."""
     from kernelcache.bundles.imports import import_bundle
 
     with output.progress("importing") as progress:

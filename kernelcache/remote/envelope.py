@@ -151,7 +151,7 @@ class TrustPolicy:
         if (policy := cls.of(settings)).needs_signature:
             return policy
         key, why = signing.signing_key(settings), None
-        if _is_open_to_the_network(address) and not settings.trust_http:
+        if is_open_to_the_network(address) and not settings.trust_http:
             why = (
                 "anyone on the network can change what plain http:// brings; use https://, or "
                 "signatures and trusted_keys, or set trust_http (KERNELCACHE_TRUST_HTTP)"
@@ -200,7 +200,7 @@ class TrustPolicy:
         raise Refused(f"it is not signed, and {setting} is set; sign it with a signing_key")
 
 
-def _is_open_to_the_network(address: str) -> bool:
+def is_open_to_the_network(address: str) -> bool:
     url = urlsplit(address)
     if url.scheme != "http" or url.hostname == "localhost":
         return False

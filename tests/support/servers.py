@@ -121,6 +121,24 @@ def _status(port, method="GET", path="/", body=None):
 
 
 @contextmanager
+def registry(folder, auth=None):
+    """Yields the host and port of a container registry, which keeps its blobs in `folder`."""
+    (port,) = free_ports(1)
+    config = {
+        "version": "0.1",
+        "storage": {"filesystem": {"rootdirectory": str(folder)}},
+        "http": {"addr": f"{HOST}:{port}"},
+        **({"auth": auth} if auth else {}),
+    }
+    path = write(folder / "config.yml", json.dumps(config))
+    with _running(
+        [need_program("docker-registry"), "serve", path], log := folder / "log"
+    ) as process:
+        _await(process, log, lambda: _status(port))
+        yield f"{HOST}:{port}"
+
+
+@contextmanager
 def seaweedfs(folder):
     """Yields the endpoint of an S3 server that has the bucket `kernels`."""
     weed = need_program("weed")

@@ -2,13 +2,14 @@
 
 import gzip
 import io
+import subprocess
 import tarfile
 from types import SimpleNamespace
 
 import kernelcache as kc
 from kernelcache.bundles import exports
 from kernelcache.store.upkeep import Selection
-from tests.support import cli_json
+from tests.support import cli_json, need_program
 
 
 class Echo:
@@ -69,6 +70,21 @@ def repack(path, items):
             archive.addfile(member, io.BytesIO(data))
     path.write_bytes(gzip.compress(output.getvalue()))
     return path
+
+
+def skopeo(*words):
+    """Copy an image, from or to a registry on loopback."""
+    plain = ("--src-tls-verify=false", "--dest-tls-verify=false")
+    command = [need_program("skopeo"), "--insecure-policy", "copy", *plain, *words]
+    subprocess.run(command, check=True)
+
+
+def unpacked(image, folder):
+    """An image's filesystem, as a container runtime would make it."""
+    skopeo(f"docker://{image}", f"oci:{folder}/layout:v1")
+    command = [need_program("umoci"), "unpack", "--rootless", "--image", "layout:v1", "unpacked"]
+    subprocess.run(command, cwd=folder, check=True)
+    return folder / "unpacked/rootfs"
 
 
 def stored_files(root):
