@@ -28,7 +28,7 @@ class Relatives:
         """Of each ledger and each shard, as it was when all that it stands for had been read."""
         self._read: set[str] = set()
         self._samples: dict[tuple[str, str], Record | None] = {}
-        self._doubts: dict[str, str | None] = {}
+        self._remote_exists = False
 
     def local(self, action: Action, limit: int | None) -> list[Record]:
         """Reads up to `limit` requests that are new. The next call goes on from there."""
@@ -61,11 +61,11 @@ class Relatives:
 
     def doubt(self, action: Action) -> str | None:
         """Why the remote's address may be misspelt."""
-        if (remote := self._tiers.remote(action)) is None or any(self._samples.values()):
+        remote = self._tiers.remote(action)
+        if remote is None or self._remote_exists or any(self._samples.values()):
             return None
-        if remote.name not in self._doubts:
-            self._doubts[remote.name] = remote.doubt()
-        return self._doubts[remote.name]
+        self._remote_exists = (doubt := remote.doubt()) is None
+        return doubt
 
     def _unread(self, store: Store) -> Iterator[os.DirEntry[str]]:
         ledger = [stamp(store.ledger)]

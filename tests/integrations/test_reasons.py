@@ -150,6 +150,7 @@ def check(site, script, cases, **variables):
 
 
 @pytest.mark.slow
+@pytest.mark.servers
 @pytest.mark.needs("torch")
 def test_torch_compile(tmp_path):
     def install(release, body):
