@@ -284,6 +284,12 @@ class BuildCache:
         for read in self.readers:
             read(event)
 
+    def emit_late(self, event: Event) -> None:
+        """For what shows only after a command's end, when `on_miss=error` can only warn."""
+        self.emit(event)
+        if event.what == "miss" and self.settings.on_miss == "error":
+            events.write_to_log("warn", event)
+
     def _emit(self, what: str, action: Action, hit: Hit | None = None, **fields: Any) -> None:
         label, entry = action.label, (hit.record.request, hit.record.key) if hit else None
         fields |= {"target": label.target, "kind": action.kind, "entry": entry}

@@ -43,6 +43,12 @@ PHASES = ("imports", "tracing", "compiling", "tuning", "fetching", "loading")
 Reader = Callable[[Event], None]
 
 
+def unwatched(framework: str, what: str, why: str, advice: str) -> Event:
+    """What could not be watched may have compiled, so it counts as a compile outside."""
+    name = f"could not watch {what}, because {why}"
+    return Event("outside", framework, name, cause="unwatched", reason=advice)
+
+
 def level_of(what: str, kind: str, on_miss: str) -> int:
     """The level at which an event is logged."""
     if kind != "kernel":

@@ -4,24 +4,17 @@ A process appends each line as the event happens, so a signal that kills it lose
 """
 
 import json
-import os
-import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from kernelcache.cache.events import Event
+from kernelcache.cache.journal_files import VARIABLE as VARIABLE
+from kernelcache.cache.journal_files import append
+from kernelcache.cache.journal_files import paths as paths
 
-VARIABLE = "KERNELCACHE_JOURNAL"
-"""The journals' paths, joined as in PATH. A `run` inside another has two."""
 VERIFYING = ".verify"
-
-
-def paths() -> list[str]:
-    """Those in the environment, or else those that were there when the process started."""
-    named = list(filter(None, os.environ.get(VARIABLE, "").split(os.pathsep)))
-    return named or getattr(sys, "kernelcache_journals", [])
 
 
 def verifying_in() -> Path | None:
@@ -30,13 +23,8 @@ def verifying_in() -> Path | None:
 
 
 def write(event: Event) -> None:
-    for path in paths():
-        line = json.dumps(vars(event)).encode() + b"\n"
-        with suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb", 0) as file:
-            with suppress(OSError):
-                if file.write(line) == len(line):
-                    continue
-            os.unlink(path)  # This needs no space, and tells `run` that events are missing.
+    if journals := paths():
+        append(journals, json.dumps(vars(event)).encode() + b"\n")
 
 
 @contextmanager

@@ -6,7 +6,6 @@ It wraps a module's functions once the program has imported it. `proof.py` reads
 
 import os
 import sys
-import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -72,42 +71,17 @@ def compile_by(program: str, words: "Iterable[str]") -> "tuple[str, str] | None"
     return " ".join(sources), "run kernelcache-nvcc in its place" if program == "nvcc" else advice
 
 
-def journals() -> "list[str]":
-    return list(filter(None, os.environ.get("KERNELCACHE_JOURNAL", "").split(os.pathsep)))
-
-
-def append(paths: "list[str]", data: bytes) -> None:
-    """As `cache/journal.py` does, which this file cannot import."""
-    for path in paths:
-        try:
-            with open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb", 0) as file:
-                try:
-                    is_whole = file.write(data) == len(data)
-                except OSError:
-                    is_whole = False
-                if not is_whole:
-                    os.unlink(path)
-        except OSError:
-            pass
-
-
-def write(paths: "list[str]", what: str, framework: str, name: str, **more: object) -> None:
-    """An event, as `cache/events.py` defines it."""
-    import json
-
-    event = {"what": what, "framework": framework, "name": name, "kind": "note"}
-    line = json.dumps({**event, "ended": time.time(), "process": os.getpid(), **more})
-    append(paths, line.encode() + b"\n")
-
-
 class Watcher:
     """Writes to the journals, if there are any. With `warn`, it logs each compile too."""
 
-    def __init__(self, when_imported: "Callable[[str, Callable[[Any], None]], None]") -> None:
-        self.warn, self._journals = False, journals()
+    def __init__(
+        self, when_imported: "Callable[[str, Callable[[Any], None]], None]", journal: "Any"
+    ) -> None:
+        """`journal` is the module `cache/journal_files.py`."""
+        self.warn, self._journals, self._note = False, journal.paths(), journal.note
         # By hand, since importing json would delay every start.
         here = b'{"what": "hooked", "framework": "", "name": "", "kind": "note", "process": %d}\n'
-        append(self._journals, here % os.getpid())
+        journal.append(self._journals, here % os.getpid())
         when_imported("subprocess", self._wrap_popen)
         when_imported("ctypes", self._wrap_ctypes)
         for module in _SEAMS:
@@ -117,7 +91,7 @@ class Watcher:
                 setattr(os, name, self._before_new_user(getattr(os, name)))
 
     def unwatched(self, name: str, why: str, advice: str) -> None:
-        write(self._journals, "unwatched", name, why, reason=advice)
+        self._note(self._journals, "unwatched", name, why, reason=advice)
 
     def _before_new_user(self, change: "Any") -> "Any":
         """Only run's user can write to the journal."""
@@ -142,7 +116,7 @@ class Watcher:
             is_ours = caller == "kernelcache" or getattr(popen, "kernelcache_launched", False)
             compiles = None if is_ours else _compile_in(popen.args, options)
             what, advice = compiles or ("", "")
-            write(self._journals, "started", caller, what, reason=advice, process=popen.pid)
+            self._note(self._journals, "started", caller, what, reason=advice, process=popen.pid)
             if what:
                 self._log(caller, what, advice)
 
@@ -189,7 +163,7 @@ class Watcher:
             # CuPy learns NVRTC's release from an empty program.
             asks = caller == "cupy" and getattr(above.f_locals.get("self"), "src", None) == ""
             if caller != "kernelcache" and not (is_saved or asks):
-                write(self._journals, "outside", caller, what, reason=advice, kind="kernel")
+                self._note(self._journals, "outside", caller, what, reason=advice, kind="kernel")
                 self._log(caller, what, advice)
             return function(*arguments, **options)
 

@@ -17,7 +17,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from kernelcache.base.scratch import Scratch
-from kernelcache.cache.events import Event, write_to_log
+from kernelcache.cache.events import Event, unwatched
 from kernelcache.errors import NoBuildFolder
 from kernelcache.integrations.registry import CUDA_DRIVER as NAME
 from kernelcache.manager import KernelCache
@@ -71,7 +71,7 @@ class DriverFolders(ExitStack):
         self._pause, self._due = _FIRST_PAUSE_SECONDS, 0.0
         self.variables: dict[str, str] = {}
         if skipped:
-            self._unseen.append(_unseen("it", "it is skipped", "do not skip it"))
+            self._unseen.append(unwatched(NAME, "it", "it is skipped", "do not skip it"))
         else:
             with suppress(NoBuildFolder):  # Then there is no journal either.
                 self._begin(kept, self.enter_context(Scratch()).path)
@@ -80,13 +80,13 @@ class DriverFolders(ExitStack):
         for kind in (kind for kind in (_DRIVER, _JITERATOR) if kind.variable not in kept):
             if os.environ.get(kind.switch) == kind.off:
                 why = f"{kind.switch} is {kind.off}"
-                self._unseen.append(_unseen(kind.compiler, why, f"unset {kind.switch}"))
+                self._unseen.append(unwatched(NAME, kind.compiler, why, f"unset {kind.switch}"))
             elif (folder := _Folder(kind, scratch, self._cache)).is_writable():
                 self._folders.append(folder)
                 self.variables |= folder.variables
             else:
                 why = f"{folder.path} cannot be written"
-                self._unseen.append(_unseen(kind.compiler, why, f"unset {kind.variable}"))
+                self._unseen.append(unwatched(NAME, kind.compiler, why, f"unset {kind.variable}"))
         with open(scratch / "lock", "wb", 0) as lock:
             lock.write(os.fsencode("".join(folder.conditions() for folder in self._folders)))
             with suppress(OSError):  # Not every filesystem has locks.
@@ -125,12 +125,9 @@ class DriverFolders(ExitStack):
         self._save()
         self._collect()
         builds = [e for e in events if e.what == "build" and e.kind in ("kernel", "support")]
-        for event in (event for folder in self._folders for event in folder.events(builds)):
-            self._cache.builds.emit(event)
-            if event.what == "miss" and self._cache.settings.on_miss == "error":
-                write_to_log("warn", event)  # It is too late to raise.
-        for event in self._unseen:
-            self._cache.builds.emit(event)
+        seen = [event for folder in self._folders for event in folder.events(builds)]
+        for event in [*seen, *self._unseen]:
+            self._cache.builds.emit_late(event)
 
     def _save(self) -> bool:
         if due := [folder for folder in self._folders if folder.take_unsaved()]:
@@ -293,8 +290,3 @@ def _text(path: str) -> str:
         with suppress(OSError), open(path, errors="replace") as file:
             return file.read(1 << 16)
     return ""
-
-
-def _unseen(what: str, why: str, advice: str) -> Event:
-    name = f"could not watch {what}, because {why}"
-    return Event("outside", NAME, name, cause="unwatched", reason=advice)

@@ -1,7 +1,7 @@
 """The files of the CUDA driver's cache, or of torch's jiterator, as entries: one for each tag.
 
-    folder.tar      the files, which are named by hashes of all that they were compiled from
-    contents.json   `replaces`: the keys of the earlier snapshots that this one has taken in
+The files are named by hashes of all that they were compiled from. `contents.json` holds `replaces`,
+the keys of the earlier snapshots that this one has taken in.
 
 Each file stands alone, so snapshots can be merged. Use these classes in a helper.
 """
@@ -10,7 +10,7 @@ import json
 import os
 import shutil
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,19 +18,18 @@ from pathlib import Path
 
 from kernelcache.base.hashes import Key, digest
 from kernelcache.base.stamps import hash_file
-from kernelcache.cache.action import Action
 from kernelcache.cache.events import Event
 from kernelcache.cache.hit import Hit, Miss
 from kernelcache.cache.tiers import Tiers
-from kernelcache.integrations import FileGroup, this_machine
+from kernelcache.integrations import this_machine
 from kernelcache.integrations.named_files import named
 from kernelcache.integrations.registry import CUDA_DRIVER as NAME
 from kernelcache.manager import KernelCache
 from kernelcache.run.archives import pack, unpack
+from kernelcache.run.snapshot_groups import ARCHIVE, CONTENTS, SnapshotGroup
 from kernelcache.store import tags
 from kernelcache.store.records import MAX_VARIANTS
 
-_ARCHIVE, _CONTENTS = "folder.tar", "contents.json"
 # The most that a snapshot keeps, or that a run is lent, of files that the run may never use.
 _SPARE_BYTES = 256 * 1024**2
 
@@ -57,13 +56,13 @@ class DriverSnapshots:
         builds, restored = self._builds, Restored()
         # With no tag, a look-up asks the remote for this entry alone, not for the whole tag.
         tiers = Tiers(replace(builds.settings, tag=None), builds.warnings, builds.emit)
-        action = self._action(self._tag)
-        for hit in _variants(action, partial(tiers.find, download=True)):
+        passed_over: set[Key] = set()
+        for hit in self._group(self._tag).search(partial(tiers.find, download=True), passed_over):
             if isinstance(hit, Miss):
                 restored.reason = "" if restored.keys else hit.reason
                 break
             names, replaced = self._add(hit)
-            action.passed_over.update(map(Key, replaced))
+            passed_over.update(map(Key, replaced))
             restored.files += names
             restored.keys += [*replaced, hit.record.key]
             fetched = builds.tiers.was_prefetched(hit)
@@ -84,24 +83,23 @@ class DriverSnapshots:
                 paths[name] = path
         if not paths:
             return last
-        pack(paths, archive := self._staging / _ARCHIVE)
+        pack(paths, archive := self._staging / ARCHIVE)
         contents = json.dumps({"replaces": last.keys[-MAX_VARIANTS:]})
-        variant = digest({_ARCHIVE: hash_file(str(archive)), _CONTENTS: contents})[:16]
+        variant = digest({ARCHIVE: hash_file(str(archive)), CONTENTS: contents})[:16]
         events: list[Event] = []
         readers, self._builds.readers = self._builds.readers, [events.append]
-        self._group(self._tag).put(
-            {_ARCHIVE: archive, _CONTENTS: contents.encode()}, variant=variant
-        )
+        group = self._group(self._tag)
+        group.put({ARCHIVE: archive, CONTENTS: contents.encode()}, variant=variant)
         self._builds.readers = readers
         for event in events:  # It is no compile: the files may have been found in another folder.
             self._builds.emit(replace(event, kind="note"))
         shutil.rmtree(self._staging)
         key = next(event.entry[1] for event in events if event.what == "build" and event.entry)
-        self._retire(last.keys, key)
+        group.retire(last.keys, key)
         return replace(last, keys=[*last.keys, key], files=list(paths))
 
-    def _group(self, tag: str | None) -> FileGroup:
-        return FileGroup(
+    def _group(self, tag: str | None) -> SnapshotGroup:
+        return SnapshotGroup(
             NAME,
             {"folder": self._variable, "tag": tag},
             name=self._variable,
@@ -111,13 +109,10 @@ class DriverSnapshots:
             cache=self._cache,
         )
 
-    def _action(self, tag: str | None) -> Action:
-        return self._group(tag)._action  # noqa: SLF001
-
     def _borrow(self, tiers: Tiers) -> None:
         hits: list[Hit] = []
         for tag in {None, *(name for store in tiers.local() for name in tags.names(store))}:
-            found = _variants(self._action(tag), tiers.find_locally)
+            found = self._group(tag).search(tiers.find_locally, set())
             hits += [hit for hit in found if isinstance(hit, Hit)]
         spare = _SPARE_BYTES
         for hit in sorted(hits, key=lambda hit: -hit.record.created):
@@ -128,7 +123,7 @@ class DriverSnapshots:
     def _add(self, hit: Hit) -> tuple[list[str], list[str]]:
         """Returns the names of its files, and the keys that it replaces."""
         files = named(hit, self._builds.paths(hit, held=False))
-        unpack(files[_ARCHIVE], self._staging)
+        unpack(files[ARCHIVE], self._staging)
         paths = [path for path in self._staging.rglob("*") if path.is_file()]
         names = [str(path.relative_to(self._staging)) for path in paths if not path.is_symlink()]
         for name in names:
@@ -138,7 +133,7 @@ class DriverSnapshots:
                 os.utime(passing, (0, 0))  # Which tells it from a file that was compiled, or read.
                 os.replace(passing, place)
         shutil.rmtree(self._staging)
-        return names, json.loads(files[_CONTENTS].read_bytes())["replaces"]
+        return names, json.loads(files[CONTENTS].read_bytes())["replaces"]
 
     def _whole(self, names: Iterable[str]) -> Iterator[tuple[str, Path]]:
         """Copies, since the driver writes its files in place."""
@@ -150,24 +145,6 @@ class DriverSnapshots:
                     copy.write_bytes(content)
                     os.utime(copy, (0, 0))
                     yield name, copy
-
-    def _retire(self, keys: Sequence[str], successor: str) -> None:
-        store, request = self._builds.store, self._action(self._tag).request
-        variants = {file.record.key: file for file in store.variants(request) if file.record}
-        if not ((ours := variants.get(Key(successor))) and ours.record):
-            return
-        if self._tag:
-            tags.forget(store, self._tag, [tags.Member(request, Key(key)) for key in keys])
-        for key in variants.keys() & keys:
-            store.discard(variants[key], ours.record)
-
-
-def _variants(action: Action, find: Callable[[Action], Hit | Miss]) -> Iterator[Hit | Miss]:
-    """Each one that fits, and then the miss."""
-    while isinstance(found := find(action), Hit):
-        action.passed_over.add(found.record.key)
-        yield found
-    yield found
 
 
 def is_whole(content: bytes) -> bool:

@@ -20,7 +20,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from kernelcache.base.hashes import digest
-from kernelcache.cache.events import Event, write_to_log
+from kernelcache.cache.events import Event
 from kernelcache.errors import SpecError
 from kernelcache.integrations import working_folder
 from kernelcache.integrations.known_folders import KNOWN, CacheFolder
@@ -108,12 +108,9 @@ class KeptFolder(ExitStack):
             return
         kind, state = self._kind, self._state()
         reason = self._first.reason or f"its snapshot lacks {min(gained)}"
-        miss = Event(
-            "miss", kind.framework, kind.variable, target="cpu", cause="new", reason=reason
+        self._cache.builds.emit_late(
+            Event("miss", kind.framework, kind.variable, target="cpu", cause="new", reason=reason)
         )
-        self._cache.builds.emit(miss)
-        if self._cache.settings.on_miss == "error":  # It is too late to raise.
-            write_to_log("warn", miss)
         if state == self._saved:
             return
         cut_short = (told_to_end and self._was_open) or not succeeded
@@ -194,9 +191,8 @@ class KeptFolder(ExitStack):
 
     def _begin_saving(self, state: State) -> None:
         self._saved = state
-        if (
-            self._first.environment and not self._first.refused
-        ):  # A part must not replace the whole.
+        # After a restore that failed or was refused, a part must not replace the whole.
+        if self._first.environment and not self._first.refused:
             self._saving = self._start(
                 "save", lambda each: each.save(state, self._last, lambda: self._state() == state)
             )

@@ -1,5 +1,7 @@
 """Forks that download, restore and save, so that the supervisor stays small and never waits."""
 
+import ctypes
+import functools
 import json
 import logging
 import os
@@ -71,8 +73,24 @@ def all_signals_blocked() -> Iterator[set[int | signal.Signals]]:
 def end_with(parent: int) -> None:
     """In a fork: SIGKILL cannot be passed on, so have Linux do it."""
     if sys.platform == "linux":
-        import ctypes
-
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        libc("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:
             os._exit(1)
+
+
+def libc(function: str, *numbers: int) -> int:
+    """Call a function of the C library with up to five numbers. `ctypes.get_errno` has errno."""
+    call = getattr(_library(), function)
+    return int(call(*map(ctypes.c_ulong, [*numbers, 0, 0, 0, 0][:5])))
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
+
+
+def state_and_parent(process: int) -> tuple[bytes, int]:
+    """As Linux's /proc has them. The state is a letter, such as Z. Raises OSError or ValueError."""
+    with open(f"/proc/{process}/stat", "rb") as file:
+        state, parent, *_ = file.read().rpartition(b")")[2].split()
+    return state, int(parent)

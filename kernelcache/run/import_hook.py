@@ -16,12 +16,13 @@ if TYPE_CHECKING:
 
 
 class Watcher:
-    """Goes first on `sys.meta_path`."""
+    """Goes first on `sys.meta_path`, and has `integrations/registry.py` attach each framework."""
 
     def __init__(self, table: str) -> None:
         """The registry's `table` has rows of `NAME TRIGGER FUNCTION`, with commas between them."""
         rows = [row.split() for row in table.split(",")]
         self.kernelcache_pending: list[list[Any]] = [row for row in rows if len(row) == 3]
+        """The rows whose trigger is not imported yet. One with no name holds a function itself."""
         self.compiles: Any = None
         """The `Watcher` of `compile_watch.py`, if compiles are watched."""
         self._skipped: set[str] = set()

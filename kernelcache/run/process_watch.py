@@ -13,7 +13,6 @@ Neither way depends on a process's environment or on who started it, and neither
 import ctypes
 import errno
 import fcntl
-import functools
 import os
 import re
 import select
@@ -24,7 +23,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from kernelcache.run.helpers import all_signals_blocked, end_with
+from kernelcache.run.helpers import all_signals_blocked, end_with, libc
 
 # By machine: its AUDIT_ARCH, and the numbers of the calls `seccomp` and `set_tid_address`.
 _CALLS = {"x86_64": (0xC000003E, 317, 218), "aarch64": (0xC00000B7, 277, 96)}
@@ -60,7 +59,7 @@ class ProcessWatch:
         with suppress(OSError):  # `failure` will tell.
             listeners = _install_filter()
             if not listeners and sys.platform == "linux":
-                _libc("prctl", _PR_SET_PTRACER, self._watcher)  # Yama allows only ancestors.
+                libc("prctl", _PR_SET_PTRACER, self._watcher)  # Yama allows only ancestors.
             socket.send_fds(self._channel, [b"%d" % os.getpid()], listeners)
             if not listeners:
                 self._channel.recv(1)
@@ -97,16 +96,6 @@ def _watch(channel: socket.socket, look: Callable[[int], None], parent: int) -> 
         channel.send(f"the watch failed: {error}".encode())
 
 
-@functools.cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL(None, use_errno=True)
-
-
-def _libc(function: str, *numbers: int) -> int:
-    call = getattr(_library(), function)
-    return int(call(*map(ctypes.c_ulong, [*numbers, 0, 0, 0, 0][:5])))
-
-
 def _has_own_proc() -> bool:
     return os.path.realpath("/proc/self") == f"/proc/{os.getpid()}"
 
@@ -131,10 +120,10 @@ def _install_filter() -> list[int]:
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     program = ctypes.create_string_buffer(struct.pack("HP", len(steps), ctypes.addressof(code)))
     call = (seccomp, _SET_FILTER, _NEW_LISTENER | _KEEP_SPECULATION, ctypes.addressof(program))
-    listener = _libc("syscall", *call)
+    listener = libc("syscall", *call)
     if listener < 0 and ctypes.get_errno() == errno.EACCES:  # It lacks CAP_SYS_ADMIN.
-        _libc("prctl", _PR_SET_NO_NEW_PRIVS, 1)
-        listener = _libc("syscall", *call)
+        libc("prctl", _PR_SET_NO_NEW_PRIVS, 1)
+        listener = libc("syscall", *call)
     return [listener] if listener >= 0 else []
 
 
@@ -156,7 +145,7 @@ def _attach(command: int) -> str:
         return "only Linux can tell which programs a command starts"
     if not _has_own_proc():
         return "/proc does not show this container's processes"
-    if _libc("ptrace", _PTRACE_SEIZE, command, 0, _FORKS_THREADS_AND_EXEC):
+    if libc("ptrace", _PTRACE_SEIZE, command, 0, _FORKS_THREADS_AND_EXEC):
         return f"neither seccomp nor ptrace is allowed here ({os.strerror(ctypes.get_errno())})"
     return ""
 
@@ -172,4 +161,4 @@ def _trace(look: Callable[[int], None]) -> None:
                     look(process)
                 stays = event == _EVENT_STOP and number != signal.SIGTRAP
                 request = _PTRACE_LISTEN if stays else _PTRACE_CONT
-                _libc("ptrace", request, process, 0, 0 if event else number)
+                libc("ptrace", request, process, 0, 0 if event else number)

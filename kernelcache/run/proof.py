@@ -22,11 +22,11 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from kernelcache.cache import journal
-from kernelcache.cache.events import Event
+from kernelcache.cache.events import Event, unwatched
+from kernelcache.cache.journal_files import VARIABLE, note
 from kernelcache.integrations.known_folders import KNOWN
 from kernelcache.integrations.registry import PROCESS_WATCH, STARTUP
-from kernelcache.run.compile_watch import compile_by, write
+from kernelcache.run.compile_watch import compile_by
 
 log = logging.getLogger("kernelcache")
 
@@ -54,9 +54,9 @@ def note_program(path: Path, process: int) -> None:
             _note_python(path, folder, [called, *arguments])
         elif found := compile_by(name, _expanded(arguments, folder / "cwd")):
             what, line = f"{called} {found[0]}".strip(), " ".join(_line(process))
-            write(journals, "compiler", "", what, reason=found[1], target=line, process=process)
+            note(journals, "compiler", "", what, reason=found[1], target=line, process=process)
         elif _is_denied_privileges(folder):
-            write(journals, "setuid", "", file, process=process)
+            note(journals, "setuid", "", file, process=process)
 
 
 def conclusions(events: Sequence[Event], failure: str | None) -> Iterator[Event]:
@@ -68,7 +68,7 @@ def conclusions(events: Sequence[Event], failure: str | None) -> Iterator[Event]
     compilers = [event for event in events if event.what == "compiler"]
     if failure:
         advice = f"to judge by what Python sees, add `--allow {PROCESS_WATCH}`"
-        yield _unwatched(PROCESS_WATCH, "the command's subprocesses", failure, advice)
+        yield unwatched(PROCESS_WATCH, "the command's subprocesses", failure, advice)
         compilers += [event for event in started.values() if event.name]
 
     launchers = {event.process for event in events if event.what == "launcher"}
@@ -99,9 +99,9 @@ def conclusions(events: Sequence[Event], failure: str | None) -> Iterator[Event]
         elif event.what == "unwatched" and event.framework not in _SEEN_ANYWAY | has_folder:
             unseen.setdefault(event.framework, event)
     for name, event in unseen.items():
-        yield _unwatched(name, "it", event.name, event.reason)
+        yield unwatched(name, "it", event.name, event.reason)
     for event in (event for pythons in unhooked.values() for event in pythons):
-        yield _unwatched("python", f"`{event.name}`", event.cause, event.reason)
+        yield unwatched("python", f"`{event.name}`", event.cause, event.reason)
 
 
 def warn_of_setuid(events: Sequence[Event]) -> None:
@@ -116,11 +116,6 @@ def is_allowed(event: Event, patterns: Sequence[str]) -> bool:
     return any(text == each or fnmatchcase(text, each) for text in texts for each in patterns)
 
 
-def _unwatched(framework: str, what: str, why: str, advice: str) -> Event:
-    name = f"could not watch {what}, because {why}"
-    return Event("outside", framework, name, cause="unwatched", reason=advice)
-
-
 def _note_python(path: Path, folder: Path, words: list[str]) -> None:
     flags, environ = _python_flags(words[1:]), {}
     with suppress(PermissionError):
@@ -129,12 +124,12 @@ def _note_python(path: Path, folder: Path, words: list[str]) -> None:
     status = _status(folder)
     if {"V", "h", "-"} & flags:
         return
-    if str(path) not in environ.get(journal.VARIABLE, ""):
+    if str(path) not in environ.get(VARIABLE, ""):
         why, advice = "it has lost run's environment", "pass the KERNELCACHE_ variables on to it"
     elif not os.path.exists(f"{folder}/root{path}") or int(status["Uid"][1]) != os.geteuid():
         why, advice = "it has another user or TMPDIR", "start `kernelcache run` after that change"
     elif any(_LAUNCHER.search(word) for word in words[1:4]):
-        write([str(path)], "launcher", "", "", process=int(folder.name))
+        note([str(path)], "launcher", "", "", process=int(folder.name))
         return
     elif "S" in flags:
         why, advice = "it was started with -S", "leave -S out"
@@ -145,7 +140,7 @@ def _note_python(path: Path, folder: Path, words: list[str]) -> None:
     process = int(status.get("NSpid", [folder.name])[-1])
     line = " ".join(shlex.join(words).split())
     shown = line if len(line) <= 80 else f"{line[:77]}..."
-    write([str(path)], "python", "", shown, cause=why, reason=advice, process=process)
+    note([str(path)], "python", "", shown, cause=why, reason=advice, process=process)
 
 
 def _python_flags(arguments: list[str]) -> set[str]:

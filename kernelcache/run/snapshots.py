@@ -1,9 +1,6 @@
-"""A cache folder's snapshot as an entry: one `FileGroup` with two files.
+"""Restoring and saving the snapshot of a folder that `run --folder` keeps.
 
-    folder.tar      the folder's files and links, with their modes and times
-    contents.json   `files`: each one's digest by name; `code`: the program's own files
-
-A snapshot never changes. One that has grown is a new variant, which takes the old one's place.
+Its `contents.json` holds `files`, each one's digest by name, and `code`, the program's own files.
 """
 
 import json
@@ -16,22 +13,20 @@ from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from pathlib import Path
 
-from kernelcache.base.hashes import Key, RequestId, digest
+from kernelcache.base.hashes import digest
 from kernelcache.base.scratch import Scratch
 from kernelcache.cache.events import Event
 from kernelcache.errors import StoreError
-from kernelcache.integrations import FileGroup, Files, this_machine
+from kernelcache.integrations import Files, this_machine
 from kernelcache.integrations.known_folders import CacheFolder
 from kernelcache.manager import KernelCache
 from kernelcache.run.archives import digest_of, pack, unpack
 from kernelcache.run.program import Program
 from kernelcache.run.secrets import Secrets
-from kernelcache.store import tags
-from kernelcache.store.records import Record
+from kernelcache.run.snapshot_groups import ARCHIVE, CONTENTS, SnapshotGroup
 
 log = logging.getLogger("kernelcache")
 
-_ARCHIVE, _CONTENTS = "folder.tar", "contents.json"
 _PICKLE_SUFFIXES = (".pkl", ".pickle", ".pt", ".pth", ".joblib", ".nbi", ".nbc")
 # Pickle's protocols from 2 on, and the archive that torch.save writes.
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05]|PK\x03\x04.*\.pkl", re.DOTALL)
@@ -41,7 +36,6 @@ _PICKLE_START = re.compile(rb"\x80[\x02-\x05]|PK\x03\x04.*\.pkl", re.DOTALL)
 class Snapshot:
     """What is stored of a folder. With no `key`, nothing is, and `reason` says why."""
 
-    request: str = ""
     key: str = ""
     environment: str = ""
     files: dict[str, str] = field(default_factory=dict)
@@ -56,7 +50,7 @@ class Snapshots:
 
     def __init__(self, kind: CacheFolder, path: Path, program: Program, cache: KernelCache) -> None:
         self._kind, self._path, self._program, self._cache = kind, path, program, cache
-        self._builds = builds = cache.builds
+        builds = cache.builds
         # Whether a miss costs a compile shows only when the command has run. So none is told yet.
         builds.settings = replace(builds.settings, on_miss="build")
         self._readers, builds.readers = builds.readers, [self._read]
@@ -67,10 +61,10 @@ class Snapshots:
         found = self._found
 
         def accept(files: Files) -> bool:
-            contents = json.loads(files[_CONTENTS].read_bytes())
+            contents = json.loads(files[CONTENTS].read_bytes())
             if empty:
                 try:
-                    unpack(files[_ARCHIVE], self._path)
+                    unpack(files[ARCHIVE], self._path)
                 except StoreError as error:  # The command can still compile, and store its own.
                     log.warning("cannot restore %s: %s", self._path, error)
                     return False
@@ -79,14 +73,10 @@ class Snapshots:
                 found.files, found.code = contents["files"], contents["code"]
             return not found.refused
 
-        group, store = self._group(), self._builds.store
-        # The last one used is tried first, but a pull or an import may have brought a newer one.
-        variants = store.variants(group._action.request)  # noqa: SLF001
-        created = [(file.record.created, file.path) for file in variants if file.record]
-        for _, path in sorted(each for each in created if each > created[0]):
-            store.touch(path)
+        group = self._group()
+        group.prefer_newest()
         if group.get(accept) is not None:
-            self._retire_others("")
+            group.retire([], found.key, alone=True)
         return found
 
     def save(self, names: Iterable[str], last: Snapshot, is_same: Callable[[], bool]) -> Snapshot:
@@ -102,22 +92,23 @@ class Snapshots:
             _is_pickle(path, self._kind) for path in paths.values() if not path.is_symlink()
         )
         with Scratch() as scratch:
-            pack(paths, archive := scratch.path / _ARCHIVE)
+            pack(paths, archive := scratch.path / ARCHIVE)
             if not is_same():
                 return last
             contents = json.dumps({"files": files, "code": code}).encode()
-            self._group(pickles=pickles).put(
-                {_ARCHIVE: archive, _CONTENTS: contents},
+            group = self._group(pickles=pickles)
+            group.put(
+                {ARCHIVE: archive, CONTENTS: contents},
                 [os.path.join(self._program.root, name) for name in code],
                 variant=sha256(contents).hexdigest()[:16],
             )
-        self._retire_others(last.key)
+        group.retire([last.key], self._found.key, alone=True)
         return replace(self._found, files=files, code=code)
 
-    def _group(self, *, pickles: bool = False) -> FileGroup:
+    def _group(self, *, pickles: bool = False) -> SnapshotGroup:
         kind, program, tag = self._kind, self._program, self._cache.settings.tag
         # What the toolchain holds must be equal, but a command that names no script fits any.
-        return FileGroup(
+        return SnapshotGroup(
             kind.framework,
             {"snapshot": kind.variable, "tag": tag, "environment": self._found.environment},
             name=kind.variable,
@@ -135,23 +126,9 @@ class Snapshots:
         if event.what == "miss":
             self._found.reason = event.reason
             return
-        self._found.request, self._found.key = event.entry or ("", "")
+        self._found.key = event.entry[1] if event.entry else ""
         for read in self._readers:
             read(event)
-
-    def _retire_others(self, replaced: str) -> None:
-        """Remove the one with that key. The tag keeps only ours, for this program and machine."""
-        store, request = self._builds.store, RequestId(self._found.request)
-        variants = {file.record.key: file for file in store.variants(request) if file.record}
-        ours = variants.pop(Key(self._found.key), None)
-        if ours is None or ours.record is None:
-            return
-        older = [key for key, file in variants.items() if _same_place(file.record, ours.record)]
-        if tag := self._cache.settings.tag:
-            gone = {*older, Key(replaced)} - {ours.record.key}
-            tags.forget(store, tag, [tags.Member(request, key) for key in gone])
-        if old := variants.get(Key(replaced)):
-            store.discard(old, ours.record)
 
     def _holds(self, file: tuple[str, str]) -> bool:
         with suppress(OSError):
@@ -169,11 +146,6 @@ class Snapshots:
                 log.warning("%s is not stored, since it holds the value of %s", path, secret)
             else:
                 yield name, path
-
-
-def _same_place(one: Record | None, other: Record) -> bool:
-    needs = [each and (each.toolchain, {**each.abi, "contents": ""}) for each in (one, other)]
-    return needs[0] == needs[1]
 
 
 def _is_pickle(path: Path, kind: CacheFolder) -> bool:

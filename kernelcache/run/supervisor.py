@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from kernelcache.run.helpers import all_signals_blocked, end_with, own
+from kernelcache.run.helpers import all_signals_blocked, end_with, own, state_and_parent
 
 _CAUGHT = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 _ENDING = {signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP}
@@ -153,8 +153,8 @@ class Supervisor:
         with all_signals_blocked():
             if not (waker := os.fork()):
                 end_with(parent)
-                with suppress(OSError):
-                    while _is_stopped(self._child):
+                with suppress(OSError, ValueError):
+                    while state_and_parent(self._child)[0] in b"Tt":  # It is stopped.
                         time.sleep(_POLL_SECONDS)
                     time.sleep(_POLL_SECONDS)  # If we were continued too, this fork ends first.
                     os.kill(parent, signal.SIGCONT)
@@ -262,11 +262,6 @@ def _let_go_of_descriptors(kept: set[int]) -> None:
             if number not in kept and os.get_inheritable(number):
                 os.dup2(nothing, number, inheritable=False)
     os.close(nothing)
-
-
-def _is_stopped(process: int) -> bool:
-    with open(f"/proc/{process}/stat", "rb") as file:
-        return file.read().rpartition(b")")[2].split()[0] in b"Tt"
 
 
 def end_like(status: int) -> NoReturn:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 
 from kernelcache.errors import SpecError
-from kernelcache.run.helpers import end_with, own
+from kernelcache.run.helpers import end_with, libc, own, state_and_parent
 from kernelcache.run.supervisor import Supervisor
 
 log = logging.getLogger("kernelcache")
@@ -40,9 +40,7 @@ class Until:
     def before_server(self) -> None:
         own.update(_descendants())
         if sys.platform == "linux":  # The server's orphans then stay below this process.
-            import ctypes
-
-            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+            libc("prctl", _PR_SET_CHILD_SUBREAPER, 1)
 
     def run(self, server: Supervisor, look: Callable[[], float] | None) -> int:
         """The status to end with. By then, the processes of both commands are gone."""
@@ -125,11 +123,11 @@ def _send(processes: list[int], number: int) -> None:
 def _parents() -> Iterator[tuple[int, int]]:
     """Each living process, and its parent."""
     if sys.platform == "linux":
-        for name in filter(str.isdigit, os.listdir("/proc")):
-            with suppress(OSError, ValueError), open(f"/proc/{name}/stat", "rb") as file:
-                state, parent, *_ = file.read().rpartition(b")")[2].split()
-                if state != b"Z":
-                    yield int(name), int(parent)
+        for number in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            with suppress(OSError, ValueError):
+                letter, above = state_and_parent(number)
+                if letter != b"Z":
+                    yield number, above
     else:
         words = ["ps", "-axo", "pid=,ppid=,state="]
         with subprocess.Popen(words, stdout=subprocess.PIPE) as ps:

@@ -22,22 +22,27 @@ def _load(file: str) -> "Any":
     return hook
 
 
+def _watch_compiles(hook: "Any") -> None:
+    journal = _load("../cache/journal_files.py")
+    hook.compiles = _load("compile_watch.py").Watcher(hook.when_imported, journal)
+    journals = journal.paths()
+    if journals:
+        vars(sys)["kernelcache_journals"] = journals  # The program may clear its environment.
+        _load("import_clock.py").watch(lambda line: journal.append(journals, line))
+    if os.environ.get("KERNELCACHE_RESTORING"):
+        _load("driver_hook.py").watch_variables(os.environ["KERNELCACHE_RESTORING"], hook)
+    notes = [f"{path}.code" for path in journals]  # Only `run --folder` makes such a file.
+    if hasattr(sys, "addaudithook") and any(map(os.path.exists, notes)):
+        _load("code_watch.py").watch(lambda note: journal.append(notes, note))
+        for marks in filter(os.path.isdir, (f"{path}.writes" for path in journals)):
+            _load("write_watch.py").watch(marks)
+
+
 def _start(hook: "Any") -> None:
+    """Each `install()` runs this again, perhaps with other variables."""
     warn = os.environ.get("KERNELCACHE_ON_MISS", "").strip().lower() not in ("", "build")
     if not hook.compiles and (warn or os.environ.get("KERNELCACHE_JOURNAL")):
-        compiles = _load("compile_watch.py")
-        hook.compiles = compiles.Watcher(hook.when_imported)
-        journals = compiles.journals()
-        if journals:
-            vars(sys)["kernelcache_journals"] = journals  # The program may clear its environment.
-            _load("import_clock.py").watch(lambda line: compiles.append(journals, line))
-        if os.environ.get("KERNELCACHE_RESTORING"):
-            _load("driver_hook.py").watch_variables(os.environ["KERNELCACHE_RESTORING"], hook)
-        notes = [f"{path}.code" for path in journals]
-        if hasattr(sys, "addaudithook") and any(map(os.path.exists, notes)):
-            _load("code_watch.py").watch(lambda note: compiles.append(notes, note))
-            for marks in filter(os.path.isdir, (f"{path}.writes" for path in journals)):
-                _load("write_watch.py").watch(marks)
+        _watch_compiles(hook)
     if warn:
         hook.compiles.warn = True
     hook.start(os.environ.get("KERNELCACHE_SKIP", ""))
@@ -55,6 +60,7 @@ def _run_hidden_sitecustomize() -> None:
         spec.loader.exec_module(module)
 
 
+# The `Watcher` of `import_hook.py`. Each load of that file makes a new class, so no type finds it.
 _hook: "Any" = next((each for each in sys.meta_path if hasattr(each, "kernelcache_pending")), None)
 if _hook is None:
     _hook = _load("import_hook.py").Watcher(os.environ.get("KERNELCACHE_INTEGRATIONS", ""))
