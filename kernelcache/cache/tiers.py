@@ -158,6 +158,15 @@ class Tiers:
 
         return RemoteClient(self._settings, self._warnings, self.notes, failed)
 
+    def remote_for_command(self) -> "RemoteClient":
+        """It is tried even if other processes have just found it down. Raises SpecError."""
+        if not self._settings.remote:
+            raise SpecError(
+                "no remote is set; set KERNELCACHE_REMOTE, such as to s3://BUCKET/PREFIX"
+            )
+        self.client.rests.heeds_others = False
+        return self.client
+
     def tagged(self, tag: str) -> set[Member]:
         """A tag's entries, by the root and the layers. Raises SpecError if none of them has it."""
         stores = list(self.local())

@@ -1,6 +1,5 @@
 """`explain` and `doctor`."""
 
-import sys
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
@@ -8,15 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
-from kernelcache import __version__
-from kernelcache.adapters import platforms
-from kernelcache.base import host
 from kernelcache.cache.explanations import Explanation
 from kernelcache.cli import options, output
-from kernelcache.cli.checks import root_problem, run_checks
 from kernelcache.errors import KernelCacheError
 from kernelcache.manager import KernelCache
-from kernelcache.settings import config_path, parse_tag
+from kernelcache.settings import parse_tag
 from kernelcache.spec import KernelSpec
 
 _Words = list[str] | None
@@ -137,31 +132,11 @@ def doctor(
     ] = False,
 ) -> None:
     """Check the backends, devices, layers, remote, keys and integrations. Exit 1 on a fault."""
-    cache = options.open_cache(context)
-    report: dict[str, Any] = {
-        "version": __version__,
-        "python": sys.version.split()[0],
-        "platform": ", ".join(host.platform_abi().values()),
-        "config": str(config_path()),
-        "root": str(cache.settings.root),
-        "root_problem": root_problem(cache),
-        "devices": [line for platform in platforms.installed() for line in platform.devices()],
-        "backends": [_backend(cache, kind, name) for kind, name in cache.planner.pairs()],
-    }
-    report["checks"] = run_checks(cache)
-    report["backends"] += [
-        {"target": "", "backend": name, "available": False, "detail": f"failed to load: {error!r}"}
-        for name, error in cache.planner.broken.items()
-    ]
-    if self_test:
-        from kernelcache.cli.self_test import run
+    from kernelcache.doctor.findings import examine
 
-        working = [row for row in report["backends"] if row["available"]]
-        report["self_test"] = [run(row["target"], row["backend"]) for row in working]
+    report, has_fault = examine(options.open_cache(context), self_test=self_test)
     (output.print_json if as_json else _print_report)(report)
-    results = [row["ok"] for row in report.get("self_test", ())]
-    failed = self_test and (False in results or True not in results)
-    if failed or cache.planner.broken or not all(check["ok"] for check in report["checks"]):
+    if has_fault:
         raise typer.Exit(1)
 
 
@@ -198,11 +173,3 @@ def _print_self_test(rows: list[dict[str, Any]]) -> None:
     for row in rows:
         if row.get("log"):
             output.say("\n{target} {backend}:\n{log}".format(**row))
-
-
-def _backend(cache: KernelCache, kind: str, name: str) -> dict[str, Any]:
-    try:
-        available, detail = True, cache.planner.backend(kind, name).describe()
-    except KernelCacheError as error:
-        available, detail = False, " ".join(str(error).split())
-    return {"target": kind, "backend": name, "available": available, "detail": detail}

@@ -51,7 +51,7 @@ def ls(
     """List the kernels of the root and the layers."""
     cache, wanted = options.open_cache(context), selection(name, target, backend, key)
     if remote:
-        where = options.remote_of(cache).name
+        where = cache.builds.tiers.remote_for_command().name
         places = _in_remote(cache, wanted, tag, internal)
     else:
         where = cache.builds.store.root
@@ -79,7 +79,7 @@ def _in_remote(
     from kernelcache.remote import sets
     from kernelcache.remote.layout import BLOBS
 
-    client, places = options.remote_of(cache), []
+    client, places = cache.builds.tiers.remote_for_command(), []
     for file in sets.listing(client, tag):
         record = file.record
         if record and (internal or record.kind == "kernel") and wanted.matches(record):

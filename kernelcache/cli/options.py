@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -9,9 +9,6 @@ from kernelcache.adapters import targets
 from kernelcache.errors import SpecError
 from kernelcache.manager import KernelCache
 from kernelcache.settings import parse_tag
-
-if TYPE_CHECKING:
-    from kernelcache.remote.client import RemoteClient
 
 
 def checked(parse: Callable[[str], object]) -> Callable[[Any], Any]:
@@ -47,10 +44,3 @@ Remote = Annotated[bool, typer.Option("--remote", help="Work on the remote, not 
 
 def open_cache(context: typer.Context, **settings: Any) -> KernelCache:
     return KernelCache(context.obj, **settings)
-
-
-def remote_of(cache: KernelCache) -> "RemoteClient":
-    if not cache.settings.remote:
-        raise SpecError("no remote is set; set KERNELCACHE_REMOTE, such as to s3://BUCKET/PREFIX")
-    cache.builds.tiers.client.rests.heeds_others = False
-    return cache.builds.tiers.client

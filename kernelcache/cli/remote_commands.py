@@ -38,7 +38,7 @@ def push(
     if replace and (tag is None or wanted or check):
         raise typer.BadParameter("--replace needs --tag, and takes no filter and no --check")
     cache = options.open_cache(context)
-    options.remote_of(cache)
+    cache.builds.tiers.remote_for_command()
     done = exports.push(cache, wanted, tag, check=check, replace=replace)
     _report(done, ("missing" if check else "pushed", "present", "failed"), as_json)
 
@@ -46,7 +46,7 @@ def push(
 def pull(context: typer.Context, tag: options.Tag = None, as_json: options.Json = False) -> None:
     """Download a tag's entries, or else all of the remote. Exits 1 if any is lost or refused."""
     cache = options.open_cache(context)
-    options.remote_of(cache)
+    cache.builds.tiers.remote_for_command()
     done = cache.builds.tiers.pull(tag, keep_tag=True)
     _report(done, ("pulled", "present", "missing", "failed"), as_json)
 
@@ -59,7 +59,7 @@ def tags(
     if remote:
         from kernelcache.remote import sets
 
-        found = sets.tag_summaries(options.remote_of(cache))
+        found = sets.tag_summaries(cache.builds.tiers.remote_for_command())
     else:
         with cache.builds.whole_root():
             found = summaries(list(cache.builds.tiers.local()))

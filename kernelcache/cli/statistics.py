@@ -32,7 +32,7 @@ def stats(
     if remote:
         from kernelcache.remote import sets
 
-        client = options.remote_of(cache)
+        client = cache.builds.tiers.remote_for_command()
         listed = ((file.stat.size, file.record) for file in sets.listing(client, None))
         report = {"remote": client.name, **_contents(listed)}
     else:

@@ -96,7 +96,9 @@ def prune(
             if older_than is not None:
                 pushed_by = time.time() - parse_age(older_than)
             size = None if limit is None else parse_size(limit)
-            return sets.prune(options.remote_of(cache), tag, pushed_by, size, dry_run)
+            return sets.prune(
+                cache.builds.tiers.remote_for_command(), tag, pushed_by, size, dry_run
+            )
         limit = cache.settings.max_size if limit is None else limit
         with output.progress("pruning") as progress, cache.builds.whole_root() as store:
             return upkeep.prune(store, limit, older_than, unused_since, dry_run, progress, tag)

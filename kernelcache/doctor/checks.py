@@ -10,7 +10,6 @@ from importlib.util import find_spec
 
 from kernelcache.adapters.toolchain.host_compiler import find_host_compiler
 from kernelcache.base.hashes import request_id
-from kernelcache.cli import options
 from kernelcache.errors import KernelCacheError, StoreError
 from kernelcache.manager import KernelCache
 from kernelcache.store.disk import Store
@@ -94,7 +93,7 @@ def _keys(cache: KernelCache) -> str:
 
 
 def _remote(cache: KernelCache) -> str:
-    client = options.remote_of(cache)
+    client = cache.builds.tiers.remote_for_command()
     found = client.read(
         cache.builds.store, lambda view: view.variants(request_id({})), download=False
     )

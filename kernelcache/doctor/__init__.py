@@ -1,0 +1,1 @@
+"""What `kernelcache doctor` finds out. `findings.py` puts it together."""
