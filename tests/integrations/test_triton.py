@@ -178,6 +178,28 @@ def test_a_launcher_hits_with_triton_and_the_driver_in_other_folders(tmp_path):
         assert result == {"moved": on_miss == "error"}
 
 
+def test_a_c_library_is_built_again_for_its_own_headers_and_flags(tmp_path):
+    code = """
+    from triton.runtime.build import compile_module_from_src
+
+    source = '''
+    #include <Python.h>
+    #include "words.h"
+    static PyModuleDef module = {PyModuleDef_HEAD_INIT, "own", FIRST SECOND, -1};
+    PyMODINIT_FUNC PyInit_own(void) { return PyModule_Create(&module); }
+    '''
+    flags = [f'-DSECOND="{sys.argv[2]}"']
+    own = compile_module_from_src(source, "own", include_dirs=[sys.argv[1]], ccflags=flags)
+    report(words=own.__doc__)
+    """
+    site, script = Site(tmp_path / "site"), program(tmp_path, code)
+    for first, second, on_miss in [("a", "x", "build"), ("a", "x", "error"), ("bb", "x", "build")]:
+        folder = write(tmp_path / "include/words.h", f'#define FIRST "{first}"').parent
+        found = site.run(script, folder, second, KERNELCACHE_ON_MISS=on_miss)
+        assert found == {"words": first + second}
+    assert site.run(script, folder, "y") == {"words": "bby"}
+
+
 def test_a_miss_says_which_argument_differs(warm, tmp_path):
     error = warm.copy_to(tmp_path / "site").fail(program(tmp_path, KERNELS + "compiled(128)"))
     assert "constexpr N: 64 became 128" in error

@@ -1,4 +1,9 @@
-"""Triton: its kernels, the C libraries that launch them, and its autotuning results."""
+"""Triton: its kernels, the C libraries that launch them, and its autotuning results.
+
+manager   looking kernels and libraries up, and storing them
+values    what a kernel reads and Triton's key leaves out; `source` helps
+tuning    the autotuner's timings
+"""
 
 import functools
 import hashlib
@@ -56,9 +61,9 @@ def attach(triton: ModuleType, cache: Cache) -> None:
 
     tuning.attach(triton, cache, is_debugging)
     knobs.cache.manager_class = manager_class
-    replace_function(
-        "triton", compile_kernel, _serving_inductor(manager.scope.wrap(compile_kernel))
-    )
+    # Each of these two asks the manager, compiles, and puts. A claim lasts until it returns.
+    scoped = manager.scope.wrap(compile_kernel)
+    replace_function("triton", compile_kernel, _serving_inductor(scoped))
     replace_function("triton", compile_c, manager.scope.wrap(compile_c))
     if launcher_manager := getattr(build, "_get_cache_manager", None):
         replace_function("triton", launcher_manager, manager.without_folders(launcher_manager))

@@ -12,9 +12,9 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import Any
 
-from kernelcache.integrations import Cache, FileGroup, digest
+from kernelcache.integrations import Cache, FileGroup, Headers, digest
 from kernelcache.integrations.frameworks.triton.values import Values
-from kernelcache.integrations.patches import Call, Scope
+from kernelcache.integrations.patches import Scope
 
 scope = Scope()
 
@@ -22,13 +22,18 @@ _LOCATION = re.compile(r"^#loc.*\n| loc\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
 
 
 class Manager:
-    """The files of one key. A kernel's are put one by one, then committed by `put_group`."""
+    """The files of one of Triton's keys. Triton makes a manager for each compile, and calls:
+
+    for a kernel      `get_group`; after a miss, `put` for each stage and then `put_group`
+    for a C library   `get_file`; after a miss, `put`
+    """
 
     def __init__(self, key: str, cache: Cache) -> None:
         self.key = key
-        self._cache = cache
+        self.cache = cache
         self._groups: dict[str, FileGroup] = {}
         self._staging: Path | None = None
+        """Where a kernel's stages wait for `put_group`."""
 
     def has_file(self, filename: str) -> bool:
         return self.get_file(filename) is not None
@@ -42,7 +47,9 @@ class Manager:
     def put(self, data: object, filename: str, binary: bool = True) -> str:
         content = data if isinstance(data, bytes) else str(data).encode()  # `binary` is unreliable.
         if self._staging is None:
-            return str(self._group("file", filename).put({filename: content})[filename])
+            group = self._group("file", filename)
+            inputs = _headers_read(group.headers) if group.headers else ()
+            return str(group.put({filename: content}, inputs)[filename])
         (self._staging / filename).write_bytes(content)
         return str(self._staging / filename)
 
@@ -63,30 +70,62 @@ class Manager:
         # Triton goes on to read this same dictionary, and the staged files end with the compile.
         group.update((name, str(path)) for name, path in stored.items())
 
-    def holds_library(self, filename: str) -> bool:
-        """Counts as neither a hit nor a miss."""
-        key = f"{self.key} file {filename}"
-        return FileGroup("triton", key, kind="note", cache=self._cache).get() is not None
-
-    def _group(self, kind: str, filename: str) -> FileGroup:
-        if (key := f"{self.key} {kind} {filename}") not in self._groups:
-            call = scope.current
-            given = call.arguments if call and kind == "group" else {}
-            values, on_host = values_of(given), filename.endswith(".so")
-            self._groups[key] = FileGroup(
-                "triton",
-                {"key": key} | values.parts,
-                name=filename.partition(".")[0] if on_host else filename.removesuffix(".json"),
-                target="cpu" if on_host else "gpu",
-                device=filename.endswith(".autotune.json"),
-                about=lambda: _about(given) if given else _about_library(call),
-                keyed=["triton", "python"] if on_host else ["triton"],
-                code=_code if given else None,
-                cache=self._cache,
-            )
-            if values.refusal:
-                self._groups[key].refuse(values.refusal)
+    def _group(self, form: str, filename: str) -> FileGroup:
+        """`form` is `group` for a kernel's files, or `file`. A put needs the group that missed."""
+        if (key := f"{self.key} {form} {filename}") not in self._groups:
+            given = scope.current.arguments if scope.current else {}
+            if filename.endswith(".so"):
+                group = _library_group(key, filename, given, self.cache)
+            else:
+                group = _gpu_group(key, filename, given if form == "group" else {}, self.cache)
+            self._groups[key] = group
         return self._groups[key]
+
+
+def _gpu_group(key: str, filename: str, given: Mapping[str, Any], cache: Cache) -> FileGroup:
+    """`given` has the arguments of `triton.compile`. It is empty for a file that is no kernel."""
+    values = values_of(given)
+    group = FileGroup(
+        "triton",
+        {"key": key} | values.parts,
+        name=filename.removesuffix(".json"),
+        target="gpu",  # Triton's key has the architecture. `put_group` labels the entry with it.
+        device=filename.endswith(".autotune.json"),
+        about=lambda: _about(given),
+        keyed=["triton"],
+        code=_code if given else None,
+        cache=cache,
+    )
+    if values.refusal:
+        group.refuse(values.refusal)
+    return group
+
+
+def _library_group(key: str, filename: str, given: Mapping[str, Any], cache: Cache) -> FileGroup:
+    """Triton's key has no header, and before 3.9 no flag. Its own launchers need neither."""
+    own = os.path.join(_home(), "")
+    folders = [os.path.abspath(folder) for folder in given.get("include_dirs") or ()]
+    flags = [f"-I{folder}" for folder in folders if not f"{folder}/".startswith(own)]
+    flags += given.get("ccflags") or ()
+    headers = Headers(flags) if flags else None
+    return FileGroup(
+        "triton",
+        {"key": key, "flags": headers.compile if headers else None},
+        name=filename.partition(".")[0],
+        headers=headers,
+        about=lambda: _about_library(given),
+        keyed=["triton", "python"],
+        cache=cache,
+    )
+
+
+def _headers_read(headers: Headers) -> Any:
+    given = scope.current.arguments if scope.current else {}
+    return headers.read_by(os.fsdecode(given.get("src", "")))
+
+
+def _home() -> str:
+    return os.path.dirname(os.path.realpath(sys.modules["triton"].__file__ or ""))
 
 
 def values_of(given: Mapping[str, Any]) -> Values:
@@ -146,12 +185,11 @@ def about_source(kernel: Any) -> dict[str, object]:
     }
 
 
-def _about_library(call: Call | None) -> dict[str, object]:
+def _about_library(given: Mapping[str, Any]) -> dict[str, object]:
     """For a launcher, whose source follows from its kernel's signature."""
-    given = call.arguments if call else {}
     about: dict[str, object] = {"Triton": sys.modules["triton"].__version__}
     about |= {"Python": sys.implementation.cache_tag}
-    about |= {name: " ".join(v) for name, v in given.items() if isinstance(v, list | tuple)}
+    about |= {n: " ".join(map(str, v)) for n, v in given.items() if isinstance(v, list | tuple)}
     return about | {"the launcher's code or argument types": digest({"": str(given.get("src"))})}
 
 
@@ -163,13 +201,13 @@ def without_folders(launcher_manager: Any) -> Any:
         exact, call = launcher_manager(src, config), scope.current
         if not (isinstance(exact, Manager) and call):
             return exact
-        # The exact key is what earlier releases of kernelcache stored it under.
-        if exact.holds_library(call.arguments["name"] + EXTENSION_SUFFIXES[0]):
+        # Release 0.2 stored it under that key. As a note, this counts as no hit and no miss.
+        key = f"{exact.key} file {call.arguments['name']}{EXTENSION_SUFFIXES[0]}"
+        if FileGroup("triton", key, kind="note", cache=exact.cache).peek():
             return exact
-        triton = sys.modules["triton"]
-        home = os.path.dirname(os.path.realpath(triton.__file__ or ""))
+        home, release = _home(), sys.modules["triton"].__version__
         folders = config.get("include_dirs") or []
-        moved = {"include_dirs": [path.replace(home, triton.__version__) for path in folders]}
+        moved = {"include_dirs": [path.replace(home, release) for path in folders]}
         if config.get("libraries") == ["libcuda.so.1"]:
             moved["library_dirs"] = []
         return launcher_manager(src, config | moved)
