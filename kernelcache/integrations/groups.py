@@ -14,7 +14,7 @@ from kernelcache.adapters.machine import needs_of_files
 from kernelcache.adapters.toolchain.input_recorder import InputRecorder
 from kernelcache.base.scratch import Scratch
 from kernelcache.cache.action import VARIANT, Action, Check, Code, Inputs, Label, Outputs
-from kernelcache.cache.build_cache import Claim
+from kernelcache.cache.build_cache import BuildCache, Claim
 from kernelcache.cache.events import Event
 from kernelcache.cache.hit import Hit
 from kernelcache.default import default_cache
@@ -82,10 +82,12 @@ class FileGroup:
         self._pickles, self._facts = pickles, set(machine)
         self._keyed = functools.partial(values_here, tuple(keyed), cache)
         self._builds = (cache or default_cache()).builds
+        # From a miss until its `put`: when and why it missed, and a watch for edits to inputs.
         self._missed: Claim | None = None
         self._recorder: InputRecorder | None = None
         self._open_claims = 0
         native |= bool(headers and "=native" in repr([headers.compile, toolchain]))
+        # A fact that is None fits any value, so every variant is found.
         needs = needs_of_files(
             target, native=native, device=device, more={**machine, VARIANT: None}
         )
@@ -131,8 +133,8 @@ class FileGroup:
 
     def peek(self, accept: Accept = None) -> Files | None:
         """Like `get`, but a miss is neither reported nor forbidden: no compile need follow it."""
-        action, want, offered = self._offering(accept, held=True)
-        return offered[-1] if self._builds.peek(action, want) else None
+        search = _Search(self._builds, self._action, accept, held=True)
+        return search.files if self._builds.peek(search.action, search.want) else None
 
     @property
     def reason(self) -> str | None:
@@ -194,42 +196,40 @@ class FileGroup:
             builds.warnings.once(label.backend, f"{self.name} was built but not stored: {error}")
             raise
 
-    def _offering(
-        self, accept: Accept, *, held: bool
-    ) -> tuple[Action, Callable[[Hit], bool], list[Files]]:
-        """A look-up's action, the test of each hit, and the files that the test has seen."""
-        action, offered = replace(self._action, refused={}, passed_over=set()), []
-
-        def want(hit: Hit) -> bool:
-            try:
-                offered.append(named(hit, self._builds.paths(hit, held=held)))
-            except Damaged as error:  # Such as by an eviction just now.
-                action.refused[hit.record.files[LIBRARY].name] = str(error)
-                return False
-            return accept is None or bool(accept(offered[-1]))
-
-        return action, want, offered
+    def try_put(
+        self,
+        files: Mapping[str, Content],
+        inputs: Iterable[PathName] | Trace = (),
+        *,
+        variant: str = "",
+        machine: Mapping[str, str] | None = None,
+    ) -> Files:
+        """Like `put`, for a caller that keeps its own copy. With no room, it returns no files."""
+        with suppress(StoreError):
+            return self.put(files, inputs, variant=variant, machine=machine)
+        return Files()
 
     @contextmanager
     def _claim(self, accept: Accept, *, held: bool) -> Iterator[Files | None]:
-        builds, (action, want, offered) = self._builds, self._offering(accept, held=held)
+        builds, action = self._builds, self._action
+        search = _Search(builds, action, accept, held=held)
         on_miss = builds.settings.on_miss if action.kind == "kernel" else "build"
         with ExitStack() as stack:
             found: Hit | Claim | None = None
             with suppress(ToolchainError):  # The framework knows whether it needs that compiler.
-                found = stack.enter_context(builds.claim(action, on_miss, want))
+                found = stack.enter_context(builds.claim(search.action, on_miss, search.want))
             if not self._open_claims:
                 self._recorder = None
             if isinstance(found, Hit):
                 self._missed = None
-                stack.close()
+                stack.close()  # This emits the hit, whose time must not include the caller's block.
             else:  # Until `put`, an edit to an input spoils the build.
-                self._missed = found or Claim(builds, action)
+                self._missed = found or Claim(builds, search.action)
                 action.about()  # Before the compile changes what it reads.
                 self._recorder = self._recorder or self._new_recorder()
             self._open_claims += 1
             try:
-                yield offered[-1] if isinstance(found, Hit) else None
+                yield search.files if isinstance(found, Hit) else None
             finally:
                 self._open_claims -= 1
 
@@ -247,6 +247,26 @@ class FileGroup:
                 raise SpecError(f"the input {os.fspath(path)} is not a file")
             recorder.reported(str(Path(path).absolute()), ())
         return recorder.finish()
+
+
+class _Search:
+    """One look-up. The cache offers `want` each variant that fits, until it takes one."""
+
+    def __init__(self, builds: BuildCache, action: Action, accept: Accept, *, held: bool) -> None:
+        """Files that are `held` outlast an eviction."""
+        self._builds, self._accept, self._held = builds, accept, held
+        self.action = replace(action, refused={}, passed_over=set())
+        self.files: Files | None = None
+        """Those of the variant that it last took."""
+
+    def want(self, hit: Hit) -> bool:
+        try:
+            files = named(hit, self._builds.paths(hit, held=self._held))
+        except Damaged as error:  # Such as by an eviction just now.
+            self.action.refused[hit.record.files[LIBRARY].name] = str(error)
+            return False
+        self.files = files if self._accept is None or self._accept(files) else None
+        return self.files is not None
 
 
 def _as_text(facts: Mapping[str, object]) -> dict[str, str]:

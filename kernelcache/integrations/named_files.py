@@ -47,6 +47,11 @@ class Files(dict[str, Path]):
             except OSError as error:
                 raise StoreError(f"cannot write {name} to {folder}: {error}") from error
 
+    def copy_as(self, path: str | os.PathLike[str]) -> None:
+        """Write a group's only file to `path`, whatever its stored name. Raises StoreError."""
+        (file,) = self.values()
+        Files({Path(path).name: file}).copy_to(Path(path).parent)
+
 
 def as_library(files: Mapping[str, Content], folder: Path, **more: object) -> Library:
     """`folder` gets a file or a link for each. Raises SpecError or StoreError."""

@@ -68,7 +68,7 @@ _signature = functools.lru_cache(maxsize=64)(inspect.signature)
 
 @dataclass
 class Call:
-    """A call of one of a framework's functions, which has not returned yet."""
+    """A call of a function that a `Scope` wraps, which has not returned yet."""
 
     function: Any
     args: tuple[Any, ...]

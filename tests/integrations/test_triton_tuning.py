@@ -68,6 +68,13 @@ def test_results_are_kept_for_one_gpu_model_and_the_kernels_values(tmp_path):
     assert site.run(script, BEST=32, TRITON_CACHE_AUTOTUNING=0) == tuned(2, 32)
 
 
+def test_tuning_goes_on_with_no_room_for_its_result(tmp_path):
+    full = "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))\n"
+    site = Site(tmp_path / "site")
+    assert site.run(program(tmp_path, TUNER + full + "report(**tune())")) == tuned(2)
+    assert site.entries() == []
+
+
 def test_a_tuner_that_declines_is_not_kept(tmp_path):
     site = Site(tmp_path / "site")
     assert site.run(program(tmp_path, TUNER + "report(**tune(cache_results=False))")) == tuned(2)

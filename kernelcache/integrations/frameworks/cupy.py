@@ -2,14 +2,12 @@
 
 import os
 import re
-from contextlib import suppress
 from contextvars import ContextVar
 from hashlib import sha256
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from kernelcache.errors import StoreError
 from kernelcache.integrations import Cache, FileGroup, Headers, Tools, find_tools, flags_in
 from kernelcache.integrations.patches import (
     Scope,
@@ -67,8 +65,7 @@ class _Backend:
         if call and (group := call.group) and group.headers:
             # Jitify alone looks for headers in the current folder.
             flags = [*(["-I."] if _jitified(call.arguments) else []), *_flags(call.arguments)]
-            with suppress(StoreError):
-                group.put({name: cubin}, group.headers.read_by(source, flags=flags))
+            group.try_put({name: cubin}, group.headers.read_by(source, flags=flags))
         if call is None or os.environ.get("CUPY_CACHE_SAVE_CUDA_SOURCE"):
             self._own.save(name, cubin, source)
 

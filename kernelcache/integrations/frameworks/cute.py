@@ -13,13 +13,11 @@ import hashlib
 import io
 import os
 import re
-from contextlib import suppress
 from importlib import import_module
 from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any
 
-from kernelcache.errors import StoreError
 from kernelcache.integrations import Cache, FileGroup, compiled_outside, phase
 from kernelcache.integrations.patches import (
     arguments,
@@ -77,8 +75,7 @@ def _attach_to_dsl(package: ModuleType, cache: Cache) -> None:
                 finally:
                     compiler._post_compile_hook = hook
                 module.operation.write_bytecode(lowered := io.BytesIO())
-                with suppress(StoreError):
-                    group.put({_FILE: lowered.getvalue()}, _libraries(given["pipeline"]))
+                group.try_put({_FILE: lowered.getvalue()}, _libraries(given["pipeline"]))
         if hook:
             hook(module)
         return module
@@ -106,8 +103,7 @@ def _keep_host_code(exporter: Any, dsl: Any, cache: Cache) -> None:
             if files:
                 return files[_OBJECT].read_bytes()
             made = export(module, *args, **kwargs)
-            with suppress(StoreError):
-                group.put({_OBJECT: made})
+            group.try_put({_OBJECT: made})
             return made
 
     exporter.export_module_to_bytes = export_once

@@ -59,7 +59,6 @@ def attach(module: ModuleType, cache: Cache) -> None:
     def save_and_store(self: Any, *args: Any, **kwargs: Any) -> None:
         save(self, *args, **kwargs)
         if self.local_cache and (path := Path(self.local_cache[1])).is_file():
-            with suppress(StoreError):  # It has warned.
-                group(path).put({path.name: path})
+            group(path).try_put({path.name: path})
 
     tuner._read, tuner.save = restore_and_read, save_and_store

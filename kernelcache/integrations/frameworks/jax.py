@@ -5,13 +5,12 @@ import hashlib
 import os
 import re
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from contextvars import ContextVar
 from importlib import import_module
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from kernelcache.errors import StoreError
 from kernelcache.integrations import Cache, FileGroup, compiled_outside, phase, this_machine
 from kernelcache.integrations.patches import (
     Scope,
@@ -81,7 +80,7 @@ def _attach_compiler(compiler: ModuleType, cache: Cache) -> None:
             return own_cache(backend)
         return SimpleNamespace(
             get=lambda key: call.files[_FILE].read_bytes() if call.files else None,
-            put=lambda key, value: group.put({_FILE: value}),
+            put=lambda key, value: group.try_put({_FILE: value}),
         )
 
     def get_cache_key(*args: Any, **kwargs: Any) -> Any:
@@ -134,8 +133,7 @@ def _attach_compiler(compiler: ModuleType, cache: Cache) -> None:
             write(*args, **kwargs)
             return
         try:
-            with suppress(StoreError):
-                put(key, name, executable, backend, int(seconds))
+            put(key, name, executable, backend, int(seconds))  # It asks `get_cache` where to.
         except RuntimeError as error:
             group.refuse(f"XLA cannot save it: {error}")
             group.put({})

@@ -22,7 +22,6 @@ from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any
 
-from kernelcache.errors import StoreError
 from kernelcache.integrations import (
     Cache,
     FileGroup,
@@ -76,12 +75,11 @@ def attach(warp: ModuleType, cache: Cache) -> None:
             group, inputs = _describe(warp, code, binary.suffix, given, cache)
             with group.claim() as files:
                 if files:
-                    Files({binary.name: files[f"module{binary.suffix}"]}).copy_to(binary.parent)
+                    files.copy_as(binary)
                     return
                 compiler(*args, **kwargs)
                 thread.compiled = True
-                with suppress(StoreError):
-                    group.put({f"module{binary.suffix}": binary}, inputs())
+                group.try_put({f"module{binary.suffix}": binary}, inputs())
 
         return call
 
@@ -127,8 +125,7 @@ def attach(warp: ModuleType, cache: Cache) -> None:
             result = for_tiles(lto_symbol, compile_func, builder, extra_files)
             if not result[0]:
                 group.refuse("MathDx could not compile it")
-            with suppress(StoreError):
-                group.put(dict(map(_as_file, enumerate(result[1:]))) if result[0] else {})
+            group.try_put(dict(map(_as_file, enumerate(result[1:]))) if result[0] else {})
             return result
 
     module_type._compile, module_type.load = compile_module, load

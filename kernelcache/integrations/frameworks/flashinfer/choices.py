@@ -9,13 +9,11 @@ import os
 import shlex
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from kernelcache.errors import StoreError
 from kernelcache.integrations import Cache, FileGroup
 from kernelcache.integrations.frameworks.flashinfer.modules import find_toolkit
 from kernelcache.integrations.patches import replace_function
@@ -57,8 +55,7 @@ def _noted(ask: Any, of_gpu: bool, cache: Cache) -> Callable[[], Any]:
             return _parse(files[_FILE].read_text()) if files else ask()
         text = str(found := ask())
         if not (note := group({"answer": text})).peek():
-            with suppress(StoreError):
-                note.put({_FILE: text.encode()})
+            note.try_put({_FILE: text.encode()})
         return found
 
     return answer

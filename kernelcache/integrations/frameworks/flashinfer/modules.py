@@ -9,7 +9,7 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext
 from hashlib import sha256
 from importlib import import_module
 from pathlib import Path
@@ -17,8 +17,7 @@ from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any
 
-from kernelcache.errors import StoreError
-from kernelcache.integrations import Cache, FileGroup, Files, Headers, Tools, find_tools, flags_in
+from kernelcache.integrations import Cache, FileGroup, Headers, Tools, find_tools, flags_in
 from kernelcache.integrations.patches import (
     arguments,
     replace_function,
@@ -137,14 +136,13 @@ class _Module:
         # ninja goes by times and command lines, so it must trust nothing that lies in the folder.
         (self.spec.build_dir / ".ninja_log").unlink(missing_ok=True)
         if files:
-            Files({library.name: next(iter(files.values()))}).copy_to(library.parent)
+            files.copy_as(library)
         return files is not None
 
     def store(self, reports: dict[Path, list[str]]) -> None:
         library, read = self.spec.jit_library_path, reports.get(self.spec.build_dir.resolve())
         inputs = self._headers.read_by(sources=self._sources, flags=self._words, reported=read)
-        with suppress(StoreError):
-            self._group.put({library.name: library}, inputs)
+        self._group.try_put({library.name: library}, inputs)
 
     def _describe(self, core: Any, version: str, cache: Cache) -> FileGroup:
         """The key needs no compiler, though FlashInfer's ninja file does."""

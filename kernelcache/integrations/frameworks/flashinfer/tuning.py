@@ -9,13 +9,12 @@ import functools
 import json
 import sys
 import threading
-from contextlib import suppress
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from kernelcache.errors import CacheMiss, StoreError
+from kernelcache.errors import CacheMiss
 from kernelcache.integrations import Cache, FileGroup, Unkeyable, fingerprint, phase
 from kernelcache.integrations.patches import arguments, require, require_named
 
@@ -100,8 +99,7 @@ def _store(module: Any, search: _Search, found: Any) -> None:
             search.group.refuse("the autotuner could not compare the tactics")
     except TypeError:
         search.group.refuse(f"JSON cannot hold the tactic {tactic!r}")
-    with suppress(StoreError):
-        search.group.put(files)
+    search.group.try_put(files)
 
 
 def _remember(given: dict[str, Any], runner: Any, tactic: Any) -> None:

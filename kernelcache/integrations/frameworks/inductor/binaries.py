@@ -5,13 +5,12 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from kernelcache.errors import StoreError, ToolchainError
+from kernelcache.errors import ToolchainError
 from kernelcache.integrations import FileGroup, Files, fingerprint
 from kernelcache.integrations.frameworks.inductor.session import Session
 from kernelcache.integrations.patches import arguments
@@ -106,17 +105,15 @@ class Binaries:
                 "warm the cache with this program, or install g++"
             )
         self._build(builder)
-        with suppress(StoreError):  # It has warned.
-            group.put(files)
+        group.try_put(files)
 
     def _store_answers(self) -> None:
         if self._session.toolchain is not None:
             stored, answers = self._session.answers.by_question, dict(self._answers)
             if answers.keys() - stored.keys():
                 stored.update(answers)
-                with suppress(StoreError):
-                    content = json.dumps(stored).encode()
-                    self._session.group("compiler", "").put({"answers.json": content})
+                content = json.dumps(stored).encode()
+                self._session.group("compiler", "").try_put({"answers.json": content})
 
     def _keyed(self, path: str) -> re.Match[str] | None:
         keyed = None if self._session.disabled else _KEYED.fullmatch("/".join(path.split("/")[-2:]))
@@ -125,7 +122,7 @@ class Binaries:
 
 def _copier(path: str) -> Callable[[Files], bool]:
     def copy(files: Files) -> bool:
-        Files(dict.fromkeys([os.path.basename(path)], *files.values())).copy_to(Path(path).parent)
+        files.copy_as(path)
         return True
 
     return copy

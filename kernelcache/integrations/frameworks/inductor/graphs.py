@@ -11,7 +11,6 @@ import functools
 import json
 import secrets
 from collections.abc import Callable
-from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,7 +19,6 @@ import torch
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._inductor.codecache import FxGraphCache
 
-from kernelcache.errors import StoreError
 from kernelcache.integrations import FileGroup, Files, Unkeyable, compiled_outside, fingerprint
 from kernelcache.integrations.frameworks.inductor import compared, eager
 from kernelcache.integrations.frameworks.inductor.keys import Keys, Prints
@@ -227,8 +225,7 @@ class Graphs:
         for_cpu = request.holds_code and "cpu" in (getattr(result, "device_types", ()) or ["cpu"])
         variant = fingerprint([result.guards_expr, getattr(result, "extern_libs_key", None)])
         group.target = "gpu" if request.holds_code and not for_cpu else "cpu"
-        with suppress(StoreError):  # It has warned.
-            group.put(files, variant=variant, machine=None if for_cpu else {})
+        group.try_put(files, variant=variant, machine=None if for_cpu else {})
 
     def _group(self, request: Request) -> FileGroup:
         what = "graph" if request.owner is FxGraphCache else "autograd"

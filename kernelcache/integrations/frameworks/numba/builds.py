@@ -24,7 +24,6 @@ from numba.core import bytecode, errors, serialize, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.targetconfig import ConfigStack
 
-from kernelcache.errors import StoreError
 from kernelcache.integrations import (
     Cache,
     FileGroup,
@@ -176,9 +175,7 @@ class Build:
             why = str(error) if isinstance(error, Unkeyable) else f"it cannot be saved: {error!r}"
             log.debug("%s is not stored", self.name, exc_info=True)
             group.refuse(why)
-        with suppress(StoreError):
-            return bool(group.put(files, variant=variant))
-        return False
+        return bool(group.try_put(files, variant=variant))
 
     def _mark(self, result: Any, identity: str | None, *, stored: bool) -> None:
         own = {result.fndesc.mangled_name} if hasattr(result, "fndesc") else set()

@@ -67,6 +67,7 @@ def _tune(tuner: Any, key: Any, configs: Any, measure: Any, cache: Cache) -> boo
     given = tuner.nargs | enclosed["kwargs"] if "kwargs" in enclosed else {}
     group = _group(tuner, key, configs, given, cache)
     # Not a claim: ranks that tune together would wait for the one that held it, and it for them.
+    # With an `accept`, the files outlast an eviction.
     if files := group.get(accept=bool):
         stored = json.loads(files[_FILE].read_bytes())
         tuner.configs_timings = timings = dict(zip(configs, stored, strict=True))
@@ -82,7 +83,7 @@ def _tune(tuner: Any, key: Any, configs: Any, measure: Any, cache: Cache) -> boo
     measured = [tuner.configs_timings.get(config) for config in configs]
     if None in measured:
         group.refuse(f"{type(tuner).__name__} does not time every configuration")
-    group.put({_FILE: json.dumps(measured, default=float).encode()})
+    group.try_put({_FILE: json.dumps(measured, default=float).encode()})
     return False
 
 
