@@ -1,19 +1,15 @@
 """`stats`."""
 
-from collections import Counter
-from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Annotated, Any
 
 import typer
 
 from kernelcache.base.quantities import format_duration, format_size
-from kernelcache.cache.counters import label_of, summarize
+from kernelcache.cache import statistics
+from kernelcache.cache.counters import label_of
 from kernelcache.cache.matcher import CAUSES
 from kernelcache.cli import options, output
-from kernelcache.store import work_folders
-from kernelcache.store.notes import LocalNotes
-from kernelcache.store.records import Record
 
 _TIERS = ("memory", "disk", "remote")
 
@@ -30,22 +26,10 @@ def stats(
     """Show the cache's size, and the hits and misses of all processes that use it."""
     cache = options.open_cache(context)
     if remote:
-        from kernelcache.remote import sets
-
-        client = cache.builds.tiers.remote_for_command()
-        listed = ((file.stat.size, file.record) for file in sets.listing(client, None))
-        report = {"remote": client.name, **_contents(listed)}
+        report = statistics.of_remote(cache.builds)
     else:
-        with output.progress("reading") as progress, cache.builds.whole_root() as store:
-            contents = _contents((file.size, file.record) for file in store.scan(progress))
-            working = sum(folder.measure() for folder in work_folders.folders(store))
-        contents |= {"size": contents["size"] + working, "working_size": working}
-        report = {"root": store.root, **contents, "max_size": cache.settings.max_size}
-        # `store` need not be the cache's own root. Only its counts are read, and no note.
-        notes = LocalNotes(store, cache.settings.max_size, allowed=lambda: False)
-        report |= summarize(notes.totals())
-        if reset:
-            notes.reset_totals()
+        with output.progress("reading") as progress:
+            report = statistics.of_root(cache.builds, progress, reset=reset)
     if as_json:
         output.print_json(report)
     elif prometheus:
@@ -55,19 +39,6 @@ def stats(
         print(_metrics(report, sorted(backends | framework_names())), end="")
     else:
         output.say("\n".join(output.fields(_in_words(report))))
-
-
-def _contents(files: Iterable[tuple[int, Record | None]]) -> dict[str, Any]:
-    backends: Counter[str] = Counter()
-    blobs: dict[str, int] = {}
-    size = 0
-    for record_size, record in files:
-        size += record_size
-        if record is not None:
-            backends[record.backend] += record.kind == "kernel"
-            blobs.update(record.blobs)
-    size += sum(blobs.values())
-    return {"entries": backends.total(), "entries_by_backend": dict(+backends), "size": size}
 
 
 def _in_words(report: dict[str, Any]) -> dict[str, str]:

@@ -61,7 +61,11 @@ def install(*, skip: Iterable[str] = (), cache: KernelCache | None = None) -> No
 
 
 def child_variables(environ: Mapping[str, str], skip: Iterable[str]) -> dict[str, str]:
-    """The variables that make any Python process start with the integrations on."""
+    """The variables that make any Python process start with the integrations on.
+
+    PYTHONPATH leads it to `run/startup/sitecustomize.py`. That gives the table of `integrations`
+    to `run/import_hook.py`, which calls `attach` below as each module is imported.
+    """
     rows = integrations()
     listed = ",".join([environ.get(_SKIP, ""), *skip])
     skipped = {name.strip() for name in listed.split(",")} - {""}

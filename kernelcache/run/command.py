@@ -49,7 +49,8 @@ def run(
 ) -> tuple[int, Report, list[str]]:
     """The status to end with (negative for a signal), the report, and what fails `strict`.
 
-    The report is empty unless the command is `watched`. Raises SpecError for a wrong argument.
+    A `watched` command is one whose report will be shown. The report is empty if nothing asked for
+    a journal. With `prints`, the caller keeps stdout. Raises SpecError for a wrong argument.
     """
     settings = cache.settings
     gate = None if until is None else Until(until, os.environ)
@@ -59,6 +60,8 @@ def run(
             os.mkdir(f"{path}{journal.VERIFYING}")
             cache.builds = BuildCache(settings)  # Like the command's, it now starts empty.
         cache.builds.tiers.open_tag()
+
+        # Through these variables, each Python below runs `startup/sitecustomize.py`.
         environ = {**os.environ, **settings.variables()}
         environ |= child_variables(environ, skip)
         skipped = environ["KERNELCACHE_SKIP"].split(",")
@@ -89,11 +92,12 @@ def run(
         for folder in kept:
             folder.finish(succeeded=supervisor.status == 0, told_to_end=told_to_end)
         if driver:
-            driver.finish(_events(path) if path else ())
+            driver.finish(_events(path))
         if path:
             for event in known_folders.growth(_events(path), path, folders):
                 cache.builds.emit(event)
-        events = _events(path) if path else []
+        events = _events(path)  # Again, for those that were just emitted.
+
     proof.warn_of_setuid(events)
     events += list(proof.conclusions(events, watch.failure() if watch else "the watch is skipped"))
     unwanted = [event for event in events if not proof.is_allowed(event, allowed)]
@@ -126,9 +130,9 @@ def _open_journal(stack: ExitStack) -> Path:
     return path
 
 
-def _events(path: Path) -> list[Event]:
+def _events(path: Path | None) -> list[Event]:
     try:
-        return list(journal.read(path))
+        return list(journal.read(path)) if path else []
     except FileNotFoundError:
         what = "the journal of what compiled was lost, since TMPDIR was full or was cleaned"
         return [Event("outside", "unknown", what, reason="set TMPDIR to another folder")]
