@@ -40,6 +40,12 @@ jobs:
           - name: Numba
             with: --with numba
             tests: tests/integrations/test_numba.py
+          - name: vLLM
+            with: --with vllm
+            tests: tests/integrations/test_vllm.py
+          - name: SGLang
+            with: --with sglang
+            tests: tests/integrations/test_sglang.py
           - name: JAX
             with: --with jax
             tests: tests/integrations/test_jax.py

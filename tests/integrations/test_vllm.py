@@ -76,8 +76,18 @@ class Patched(torch.nn.Module):
     def forward(self, x: torch.Tensor, w):
         return self.layer(x, w)
 
+@support_torch_compile
+class Tied(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = torch.nn.Parameter(torch.eye(2))
+        self.second = self.first if TIMES == 1 else torch.nn.Parameter(torch.eye(2) * 2)
+
+    def forward(self, x: torch.Tensor, w):
+        return x @ w @ self.first @ self.second
+
 ModelRegistry.register_model("Mine", "mine:Mine")
-found = answers([Same, Global, Variable, Attribute, Patched])
+found = answers([Same, Global, Variable, Attribute, Patched, Tied])
 print(json.dumps(found | dict(noops=ModelRegistry.models["Mine"].inspect_model_cls().has_noops)))
 """
 
@@ -115,7 +125,7 @@ def test_a_pod_hits_unless_a_value_or_a_file_differs(tmp_path):
         write(site.folder / "base.py", f"class Base: has_noops = {noops}\n")
         return site
 
-    changing = {"Global", "Variable", "Attribute", "Patched"}
+    changing = {"Global", "Variable", "Attribute", "Patched", "Tied"}
     first = dict.fromkeys(changing, 2) | {"Same": 2, "noops": False}
     found, built = serve(deploy(ci, False), TIMES=1)
     assert (found, built["vllm"]) == (first, {*changing, "Same", "inspection"})

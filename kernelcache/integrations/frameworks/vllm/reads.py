@@ -47,6 +47,8 @@ def expressions(traced: Any, model: Any) -> Iterator[str]:
             for pattern, question in _OF_PRESENCE.items():
                 if pattern.fullmatch(kind):
                     yield question.format(name, given.get("key", given.get("attr")))
+            if "source_b" in given:  # One tensor under two names is one input of the graph.
+                yield f"{name} is {given['source_b'].name}"
     yield from names
     values = [value for _, value in _values(names, model)]
     if any(value is os.environ for value in values):  # Dynamo has no guard for an unset variable.
