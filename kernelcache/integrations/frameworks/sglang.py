@@ -7,13 +7,11 @@ import functools
 import os
 import re
 import shlex
-from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kernelcache.errors import StoreError
 from kernelcache.integrations import Cache, FileGroup, Headers, digest, find_tools, flags_in
 from kernelcache.integrations.patches import Unsupported, replace_function, require
 
@@ -106,5 +104,4 @@ class _Module:
     def store(self, library: Path, read: list[Path]) -> None:
         reported = [str(path) for path in read if path.is_absolute()]  # The others are generated.
         inputs = self._headers.read_by(self._text, sources=self._sources, reported=reported)
-        with suppress(StoreError):  # It has warned.
-            self.group.put({library.name: library}, inputs)
+        self.group.try_put({library.name: library}, inputs)

@@ -7,12 +7,10 @@ import dataclasses
 import functools
 import json
 import os
-from contextlib import suppress
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from kernelcache.errors import StoreError
 from kernelcache.integrations import Cache, FileGroup
 from kernelcache.integrations.frameworks.vllm import code
 from kernelcache.integrations.patches import require, require_named
@@ -35,8 +33,7 @@ def attach(registry: ModuleType, cache: Cache) -> None:
                 fields = json.loads(files[_FILE].read_bytes())
                 return info(**{n: tuple(v) if type(v) is list else v for n, v in fields.items()})
             found, sources = in_subprocess(functools.partial(_inspect, info, self))
-            with suppress(StoreError):  # It has warned.
-                group.put({_FILE: json.dumps(dataclasses.asdict(found)).encode()}, sources)
+            group.try_put({_FILE: json.dumps(dataclasses.asdict(found)).encode()}, sources)
             return found
 
     lazy.inspect_model_cls = inspect_model_cls

@@ -25,7 +25,6 @@ from unittest.mock import patch
 
 import torch
 
-from kernelcache.errors import StoreError
 from kernelcache.integrations import Cache, FileGroup, Files, Unkeyable, digest, this_machine
 from kernelcache.integrations.frameworks.vllm import code, reads
 from kernelcache.integrations.patches import replace_function, require, require_named
@@ -224,8 +223,7 @@ def _store(group: FileGroup, model: Any, compiled: Any, work: _Work) -> None:
         return
     (work.folder / _READS).write_text(json.dumps(values))
     _replace_in(work.folder / _INDEX, os.fsencode(work.folder), _FOLDER)
-    with suppress(StoreError):  # It has warned.
-        group.put({path.name: path for path in work.folder.iterdir()}, variant=digest(values))
+    group.try_put({path.name: path for path in work.folder.iterdir()}, variant=digest(values))
 
 
 def _replace_in(index: Path, old: bytes, new: bytes) -> None:
