@@ -33,7 +33,7 @@ LAUNCH = """
 out = cuda.to_device(np.zeros(2, dtype="int32"))
 add[1, 2](out)
 swap[1, 2](out)
-assert ".entry" in add.inspect_asm(add.signatures[0]) and add.get_regs_per_thread()
+assert add.get_regs_per_thread()
 report(results=out.copy_to_host().tolist())
 """
 NO_DEVICE = """

@@ -18,7 +18,8 @@ def serve(site, script, *options, status=0, **variables):
     done = finish(site.start(*command, sys.executable, script, **variables), status)
     site.log, site.report = done.stderr, json.loads((site.folder / "report.json").read_text())
     assert "kernelcache leaves" not in site.log, site.log
-    built = sorted(entry.name for entry in site.entries() if entry.library_path not in before)
+    new = [entry for entry in site.entries() if entry.library_path not in before]
+    built = sorted(entry.name for entry in new if entry.backend == "numba")
     return json.loads(done.stdout.splitlines()[-1]), built
 
 
