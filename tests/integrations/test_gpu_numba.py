@@ -54,8 +54,12 @@ INSPECT = """
 import hashlib
 add.compile("void(int32[::1])")
 cubins = [call.args[0].code for call in context.create_module_image.call_args_list]
-assert ".entry" in add.inspect_asm(add.signatures[0])
 report(results=[hashlib.sha256(cubin).hexdigest() for cubin in cubins])
+"""
+# Both of these run a compiler.
+ASKS = """
+assert ".entry" in add.inspect_asm(add.signatures[0])
+swap.inspect_types(sys.stderr)
 """
 
 
@@ -71,13 +75,14 @@ def test_kernels_run_in_a_fresh_pod(tmp_path):
 
 
 def test_the_driver_is_given_the_stored_cubins(tmp_path):
-    site, script = Site(tmp_path / "ci", STEP=1), program(tmp_path, NO_DEVICE + KERNELS + INSPECT)
+    site = Site(tmp_path / "ci", STEP=1, NUMBA_API_KEY="not-for-pods")
+    script = program(tmp_path, NO_DEVICE + KERNELS + INSPECT)
     cubins, built = serve(site, script)
     assert len(cubins["results"]) == 2 and built == ["add", "swap"]
     assert serve(site, script, "--strict") == (cubins, [])
-    stored = list((tmp_path / "ci").rglob("*.pickle"))
-    assert stored and not any(b"cuda.syncthreads()" in path.read_bytes() for path in stored)
-    asks = program(tmp_path, script.read_text() + "swap.inspect_types(sys.stderr)", "asks.py")
+    stored = b"".join(path.read_bytes() for path in site.root.rglob("*") if path.is_file())
+    assert b"cuda.syncthreads()" not in stored and b"not-for-pods" not in stored
+    asks = program(tmp_path, NO_DEVICE + KERNELS + INSPECT + ASKS, "asks.py")
     assert site.run(asks)["results"] == cubins["results"] and "cuda.syncthreads()" in site.log
     assert serve(site, script, STEP=2)[1] == ["add"]
     assert serve(site, script, MAJOR=9)[1] == ["add", "swap"]

@@ -88,7 +88,7 @@ def attempt(step):
     return [value, kc.default_cache().stats.builds]
 
 seen = [attempt(1), attempt(100), attempt(1)]
-os.environ["TILELANG_EMIT_LINE_DIRECTIVES"] = "1"
+os.environ.update(TILELANG_EMIT_LINE_DIRECTIVES="1", TL_API_KEY="not-for-pods")
 seen.append(attempt(1))
 sys.modules["tilelang.env"].TILELANG_TEMPLATE_PATH = "templates"
 shutil.copytree(os.environ["TL_TEMPLATE_PATH"] + "/tl_templates", "templates/tl_templates")
@@ -101,6 +101,7 @@ report(seen=[*seen, attempt(1)])
     site = Site(tmp_path / "site")
     seen = site.run(program(tmp_path, KERNELS + ending))["seen"]
     assert seen == [[2, 1], [101, 2], [2, 2], [2, 3], [2, 4], [2, 5]]
+    assert not any(b"not-for-pods" in path.read_bytes() for path in site.root.rglob("*.json"))
     assert "registered as tilelang_callback_c_host_postproc" in site.log
 
 

@@ -72,11 +72,11 @@ def parts(
 
 
 def about(reach: Reach, types: Iterable[object]) -> dict[str, str]:
-    """Of the globals, only numbers are shown: text may be a secret."""
+    """Only numbers and short values of variables are shown: other text may be a secret."""
     found = {"argument types": ADDRESS.sub("", "; ".join(map(str, types)))}
     for name, value in os.environ.items():
         if name.startswith("NUMBA_") and not _NOT_IN_CODE.fullmatch(name.removeprefix("NUMBA_")):
-            found[name] = value
+            found[name] = value if len(value) < 6 else _hashed([value])
     for function in [d.py_func for d in reach.objects if is_dispatcher(d)][:20]:
         code, scope = function.__code__, function.__globals__
         numbers = [c for c in code.co_consts if isinstance(c, int | float)]
