@@ -55,12 +55,12 @@ def _being_opened() -> "Any":
 def _unmark_at_close(file: "Any", mark: str) -> None:
     # Bound now, since Python's exit may close the file after it has emptied the modules.
     handled, pid, remove = sys.exc_info, os.getpid, os.rmdir
-    opener = (pid(), id(handled()[1]))
+    opener, no_new_error = pid(), (id(None), id(handled()[1]))
 
     def close() -> None:
         file.__dict__.pop("close", None)
         file.close()
-        if opener == (pid(), id(handled()[1])):  # Neither a fork's copy, nor closed by an error.
+        if pid() == opener and id(handled()[1]) in no_new_error:  # A fork closes only its copy.
             try:
                 remove(mark)
             except OSError:

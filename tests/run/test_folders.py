@@ -177,8 +177,8 @@ os.wait(), work("again")
 with multiprocessing.get_context("fork").Pool(1) as pool:  # It ends with SIGTERM.
     pool.map(work, ["pooled"])
 try: open("again", "x")
-except FileExistsError: open("dropped", "w").write("whole")
-(kept := open("kept", "w")).write("whole")
+except FileExistsError: open("dropped", "w").write("whole"), (kept := open("kept", "w"))
+kept.write("whole")
 raw = open("raw", "wb", 0)
 os.fdopen(os.open("by-number", os.O_WRONLY | os.O_CREAT), "w").close()"""
     done = shell(f"{sys.executable} {write(tmp_path / 'workers.py', code)} && cat kept dropped")
