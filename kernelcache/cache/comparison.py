@@ -10,10 +10,12 @@ SAME, UNCOMPARED, DIFFERS = RESULTS = ("same", "uncompared", "differs")
 """From the best to the worst."""
 
 _PREMISE = "if "
-# What changes with the place of a build: a path, or a name that nvcc derives from one.
+_WORD = rb"(?:[\w.+@~=-]|[\xc2-\xef][\x80-\xbf]{1,2})++"
+# What changes with the place of a build: a path, or a name that nvcc derives from one. A path must
+# be long enough not to occur by chance in machine code.
 _PLACE = re.compile(
-    rb"(?<![\w./+)\]-])(?:/[\w.+@~=-][\w.+@~=\x80-\xff -]*){2,}(?<! )"
-    rb"|tmpxft_\w+|_[0-9a-f]{8}_\d+_\w+"
+    rb"(?<![\w./+)\]-])(?=/[\w./ -]{6})(?:/%b(?: %b)*)+/%b" % (_WORD, _WORD, _WORD)
+    + rb"|tmpxft_\w+|_[0-9a-f]{8}_\d+_\w+"
 )
 _NOT_CODE = re.compile(rb".*debug.*|\.note.*|\.comment|\.(sh)?strtab")
 _SYMBOLS, _NO_CONTENT, _FILE_SYMBOL = 2, 8, 4
@@ -53,8 +55,9 @@ def _compare_file(name: str, old: bytes | None, new: bytes | None) -> Verdict:
     if moved := set(_PLACE.findall(old)) ^ set(_PLACE.findall(new)):
         lengths = [sorted(map(len, _PLACE.findall(each))) for each in (old, new)]
         old, new = _PLACE.sub(b"PATH", old), _PLACE.sub(b"PATH", new)
-        # In a binary, a longer string moves all that follows it.
-        if old == new or not (is_text or lengths[0] == lengths[1]):
+        # In a binary, a longer string moves all that follows it, and nvcc compresses some.
+        is_aligned = lengths[0] == lengths[1] and b".nv_fatbin" not in new
+        if old == new or not (is_text or is_aligned):
             why = f"it holds the place of its build, such as ...{_shown(min(moved)[-60:])}"
             return Verdict(UNCOMPARED, name, why)
     if not is_text:

@@ -204,8 +204,8 @@ def test_a_backward_graph_with_only_torchs_own_key(site, tmp_path):
             return x.clone()
 
         same.register_fake(torch.empty_like)
-        # A copy needs no C++ compiler.
-        same.register_autograd(lambda _, g: g.t() if os.environ["FACTOR"] == "2" else g.detach())
+        # A product needs no C++ compiler.
+        same.register_autograd(lambda _, g: g @ (g if os.environ["FACTOR"] == "2" else g.T))
         torch.compile(lambda x: same(x))(torch.ones(2, 2, requires_grad=True)).sum().backward()
         report()
     """
