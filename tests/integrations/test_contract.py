@@ -3,7 +3,7 @@
 `clients/NAME.py` is a small program that makes the integration NAME compile, asserts that the
 result is right, and prints it. Its line `# contract: {JSON}` may give `needs` (packages), `marks`,
 `fixture`, which returns variables, and `framework`, if reports have another name for it.
-`uncompared` says why `--verify` cannot compare all of its entries.
+`uncompared` lists how the names begin of the entries that `--verify` cannot compare.
 """
 
 import json
@@ -102,9 +102,9 @@ def test_the_story(client, request, tmp_path):
     assert all(reason.endswith("this machine has no GPU") for reason in misfits)
     assert pod.serve("--strict", KERNELCACHE_ON_MISS="error") == warm
     assert pod.serve("--verify", KERNELCACHE_ON_MISS="error") == (result, (0, builds, builds))
-    results = [row["result"] for row in pod.report["verified"]]
-    assert len(results) >= builds
-    assert set(results) == {"same"} or "uncompared" in terms(client), pod.log
+    verdicts, excused = pod.report["verified"], tuple(terms(client).get("uncompared", ()))
+    assert len(verdicts) >= builds
+    assert all(v["result"] == "same" or v["name"].startswith(excused) for v in verdicts), pod.log
 
     for entry in unlucky.entries():
         if os.path.getsize(entry.library_path):

@@ -1,4 +1,4 @@
-# contract: {"needs": ["torch"], "marks": ["servers"]}
+# contract: {"needs": ["torch"], "marks": ["servers"], "uncompared": ["torch.compile compiler"]}
 import torch
 import torch._inductor.config
 

@@ -1,4 +1,4 @@
-# contract: {"needs": ["vllm"], "marks": ["engines"], "uncompared": "a model is pickles"}
+# contract: {"needs": ["vllm"], "marks": ["engines"], "uncompared": ["Square", "torch.compile compiler"]}
 import os
 
 os.environ["VLLM_TARGET_DEVICE"] = "cpu"

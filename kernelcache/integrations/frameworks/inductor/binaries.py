@@ -112,8 +112,8 @@ class Binaries:
             stored, answers = self._session.answers.by_question, dict(self._answers)
             if answers.keys() - stored.keys():
                 stored.update(answers)
-                content = json.dumps(stored).encode()
-                self._session.group("compiler", "").try_put({"answers.json": content})
+                group = self._session.group("compiler", "", code=lambda files: {})
+                group.try_put({"answers.json": json.dumps(stored).encode()})
 
     def _keyed(self, path: str) -> re.Match[str] | None:
         keyed = None if self._session.disabled else _KEYED.fullmatch("/".join(path.split("/")[-2:]))
