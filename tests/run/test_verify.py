@@ -190,6 +190,20 @@ def test_triton_with_only_its_own_key(site, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.needs("numba")
+def test_numba_with_a_key_that_lacks_a_global(site, tmp_path):
+    code = """
+        import numba, numpy as np
+        from kernelcache.integrations.frameworks.numba import keys
+
+        keys.parts = lambda *given: {"code": "any"}
+        TABLE = np.arange(3.0) * int(os.environ["FACTOR"])
+        report(value=numba.njit(lambda i: TABLE[i])(1))
+    """
+    assert [row["file"] for row in stale_after_a_change(site, tmp_path, code)] == ["LLVM IR"]
+
+
+@pytest.mark.slow
 @pytest.mark.needs("torch")
 def test_a_backward_graph_with_only_torchs_own_key(site, tmp_path):
     code = """

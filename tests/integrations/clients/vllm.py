@@ -1,4 +1,4 @@
-# contract: {"needs": ["vllm"], "marks": ["engines"], "uncompared": ["Square", "torch.compile compiler"]}
+# contract: {"needs": ["vllm"], "marks": ["engines"], "uncompared": ["Square"]}
 import os
 
 os.environ["VLLM_TARGET_DEVICE"] = "cpu"

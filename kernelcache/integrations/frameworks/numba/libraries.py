@@ -31,10 +31,12 @@ _OF_THREADS = {
 }
 # The pickled names of what would be unpickled as a copy, which is another type to Numba.
 _COPIED = (b"\x8c\x09ClassType", b"\x8c\x0cDeferredType", b"\x8c\x0dCPUDispatcher")
-_NAME = re.compile(r"""[@%](?:"[^"]*"|[\w.$-]+)|^(?:"[^"]*"|[\w.$-]+)(?=:)""", re.MULTILINE)
+_NAME = re.compile(
+    r"""(?P<data>\bc"[^"]*")|[@%](?:"[^"]*"|[\w.$-]+)|^(?:"[^"]*"|[\w.$-]+)(?=:)""", re.MULTILINE
+)
 # Comments, metadata, and the pickles and messages that name a source file or a symbol.
 _NOT_CODE = re.compile(
-    r"""\s*; .*|^(source_filename|!|@"?\.const\.(?!array)).*|(?<=@numba_unpickle)\(.*""",
+    r' +; preds = .*|^(;|source_filename|!|@"?\.const\.(?!array)).*|(?<=@numba_unpickle)\(.*',
     re.MULTILINE,
 )
 _NUMBERED = re.compile(r"B\d+v\d+")
@@ -143,7 +145,9 @@ def listing(saved: dict[str, Any]) -> str:
     numbers: dict[str, int] = {}
 
     def renamed(name: re.Match[str]) -> str:
-        return name[0] if name[0] in outside else f"%{numbers.setdefault(name[0], len(numbers))}"
+        if name["data"] or name[0] in outside:
+            return name[0]
+        return f"%{numbers.setdefault(name[0], len(numbers))}"
 
     return _NAME.sub(renamed, _NOT_CODE.sub("", str(module)))
 
