@@ -36,8 +36,10 @@ from kernelcache.store.files import Damaged
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
+    from pathlib import Path
 
     from kernelcache.base.threads import Pool
+    from kernelcache.cache.action import Outputs
     from kernelcache.cache.explanations import Explanation
     from kernelcache.store.eviction import Removed
     from kernelcache.store.upkeep import Entry, Selection
@@ -127,8 +129,14 @@ class KernelCache:
             return module
 
     def _obtain(self, plan: Plan, use: Callable[[Hit], T], on_miss: str = "build") -> T:
+        def build(folder: "Path") -> "Outputs":
+            outputs = plan.build(folder)
+            if said := outputs.log.strip():
+                log.warning("%s was built, and the compiler said:\n%s", plan.label.name, said)
+            return outputs
+
         try:
-            return self.builds.get_or_build(plan, plan.build, use, on_miss)
+            return self.builds.get_or_build(plan, build, use, on_miss)
         except ToolchainError:
             if plan.label.kind == "kernel":  # A missing helper is no error that the user sees.
                 self.planner.look_again()

@@ -32,6 +32,12 @@ class _ReceiversLoad:
         return resolve_name, ("kernelcache:load",)
 
 
+def _signature(origin: Origin, name: str, kernel: Portable) -> Any:
+    from kernelcache.adapters.signatures import signature_of
+
+    return signature_of(origin.request, name, getattr(kernel, "details", None))
+
+
 class Module:
     """A loaded library: `module.name` or `module["name"]` is a kernel.
 
@@ -64,6 +70,7 @@ class Module:
                 ) from error
             if isinstance(kernel, Portable):
                 kernel.traits.module, kernel.traits.token = self, self.__token
+                kernel.traits.signature = partial(_signature, self.__origin, name, kernel)
             self.__kernels[name] = kernel
         return self.__kernels[name]
 

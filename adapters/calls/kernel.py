@@ -23,6 +23,7 @@ class Traits:
 
     module: Any = None
     token = ""
+    signature: Callable[[], Any]
 
     def __init__(self, name: str, effects: Callable[[], Writes | str]) -> None:
         self.name = name
@@ -43,10 +44,30 @@ class Traits:
         return function
 
 
+class _Help:
+    """A `__doc__` that is written only when it is asked for. `help()` shows no other signature."""
+
+    def __init__(self, of_class: str | None) -> None:
+        self._of_class = of_class
+
+    def __get__(self, kernel: "Portable | None", owner: type | None = None) -> str | None:
+        if kernel is None or not hasattr(kernel, "__signature__"):
+            return self._of_class
+        return f"{kernel.traits.name}{kernel.__signature__}"
+
+
 class Portable:
     """A kernel that is pickled as its module and its name. A copy of one is itself."""
 
     traits: Traits
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.__doc__ = _Help(cls.__doc__)  # type: ignore[assignment]
+
+    @property
+    def __signature__(self) -> Any:
+        return self.traits.signature()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, (self.traits.module, self.traits.name)

@@ -1,11 +1,11 @@
 """Finding a function in source text, by pattern and so not for certain.
 
-C++ needs this only to choose among sources and to name parameters in errors. For C, the compiler
-checks what is found against the real function.
+C++ needs this only to choose among sources and to name parameters in errors and signatures. For C,
+the compiler checks what is found against the real function.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from kernelcache.adapters.toolchain.lexer import separate
@@ -35,12 +35,16 @@ def plain_name(function: str) -> str:
 def find_prototypes(code: str, names: Collection[str]) -> dict[str, Prototype]:
     """For each plain name, its definition or else its first declaration. `code` has no comments."""
     found: dict[str, Prototype] = {}
+    for name, prototype in all_prototypes(code, names):
+        if name not in found or (prototype.defined and not found[name].defined):
+            found[name] = prototype
+    return found
+
+
+def all_prototypes(code: str, names: Collection[str]) -> Iterator[tuple[str, Prototype]]:
     for name, start, end in _parameter_lists(code, set(names)):
         if follows := _FOLLOWS.match(code, end + 1):
-            defined = follows[1] == "{"
-            if name not in found or (defined and not found[name].defined):
-                found[name] = Prototype(_parameters(code[start:end]), defined)
-    return found
+            yield name, Prototype(_parameters(code[start:end]), follows[1] == "{")
 
 
 def _parameter_lists(code: str, names: set[str]) -> list[tuple[str, int, int]]:
