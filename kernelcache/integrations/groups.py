@@ -117,6 +117,11 @@ class FileGroup:
         """Say that two right builds may differ, so that `run --verify` does not fail for it."""
         self._action.check.varies = why
 
+    @property
+    def was_verified(self) -> bool:
+        """Whether `run --verify` has seen its `put`. No cache of the framework's should keep it."""
+        return self._action.check.is_done
+
     def get(self, accept: Accept = None) -> Files | None:
         """The files by name, all of them whole; or None. A miss is subject to `on_miss`.
 

@@ -220,7 +220,9 @@ def test_a_backward_graph_with_only_torchs_own_key(site, tmp_path):
         same.register_fake(torch.empty_like)
         # A product needs no C++ compiler.
         same.register_autograd(lambda _, g: g @ (g if os.environ["FACTOR"] == "2" else g.T))
-        torch.compile(lambda x: same(x))(torch.ones(2, 2, requires_grad=True)).sum().backward()
+        for os.environ["FACTOR"] in dict.fromkeys(["2", os.environ["FACTOR"]]):
+            torch._dynamo.reset()  # What this process has compiled must not hide the second one.
+            torch.compile(lambda x: same(x))(torch.ones(2, 2, requires_grad=True)).sum().backward()
         report()
     """
     (row,) = stale_after_a_change(site, tmp_path, code)

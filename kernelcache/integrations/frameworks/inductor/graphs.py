@@ -208,9 +208,9 @@ class Graphs:
         """Also called for `torch.compiler.load_cache_artifacts`, whose graphs we do not store."""
         self._session.start()
         original(key, content)
+        self._written.add(key)
         request = self._requests.get(key)
         if request is None or request.refused or (group := request.built) is None:
-            self._written.add(key)
             return
         result, request.built, request.result = request.result, None, None
         files = {"graph.pickle": blanked(content)}
@@ -226,6 +226,8 @@ class Graphs:
         variant = fingerprint([result.guards_expr, getattr(result, "extern_libs_key", None)])
         group.target = "gpu" if request.holds_code and not for_cpu else "cpu"
         group.try_put(files, variant=variant, machine=None if for_cpu else {})
+        if group.was_verified:  # The next use of this key must compile too.
+            self._written.discard(key)
 
     def _group(self, request: Request) -> FileGroup:
         what = "graph" if request.owner is FxGraphCache else "autograd"
