@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 
@@ -12,6 +13,9 @@ from tests.support import REPOSITORY, CountingCompiler, need_package, need_progr
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+# A shell starts its background jobs with these ignored, and every child would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
 
 @pytest.hookimpl(tryfirst=True)

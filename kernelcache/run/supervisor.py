@@ -109,20 +109,20 @@ class Supervisor:
         numbers = self._received()
         time.sleep(_SPREAD_SECONDS if numbers else 0)
         to_group = self._witness.received()
-        while numbers := numbers + self._received():
+        while more := self._received():  # Until both have told of the same signals.
+            numbers += more
             to_group |= self._witness.received()
-            for number in numbers:
-                if number in _ENDING:
-                    if look and number not in to_group and self._is_undisturbed():
-                        look(), look()  # It takes two looks to see that nothing changes.
-                    self.told_to_end = time.monotonic()
-                self._hand_over_terminal()
-                with suppress(OSError):
-                    if number not in to_group and self.status is None:
-                        os.kill(self._child, number)
-                    elif self._has_own_group():
-                        os.killpg(self._child, number)
-            numbers = []
+        for number in numbers:
+            if number in _ENDING:
+                if look and number not in to_group and self._is_undisturbed():
+                    look(), look()  # It takes two looks to see that nothing changes.
+                self.told_to_end = time.monotonic()
+            self._hand_over_terminal()
+            with suppress(OSError):
+                if number not in to_group and self.status is None:
+                    os.kill(self._child, number)
+                elif self._has_own_group():
+                    os.killpg(self._child, number)
 
     def _is_undisturbed(self) -> bool:
         """Whether the command runs, and has not just been told to end."""
