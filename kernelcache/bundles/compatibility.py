@@ -10,7 +10,8 @@ from dataclasses import replace
 from kernelcache.adapters import machine, platforms, targets
 from kernelcache.cache.action import Action, Label, Needs
 from kernelcache.cache.matcher import mismatch
-from kernelcache.errors import KernelCacheError
+from kernelcache.cache.packages import PackageLayer
+from kernelcache.errors import KernelCacheError, ToolchainError
 from kernelcache.integrations import surroundings
 from kernelcache.manager import KernelCache
 from kernelcache.migrations.weak_keys import weakness
@@ -40,6 +41,7 @@ class Fitter:
         abi = {name: fact for name, fact in record.abi.items() if name != "contents"}
         system = record.inputs.get("system")
         alike = repr((record.target, record.backend, record.toolchain, abi, keyed, system))
+        alike += type(store).__name__
         if alike not in self._verdicts:
             try:
                 self._verdicts[alike] = self._judge(
@@ -68,6 +70,8 @@ class Fitter:
             return False, why.partition("; ")[0]
         if (needs := backend.needs(target)) is None:
             return None, unknown
+        if isinstance(store, PackageLayer):
+            needs = replace(needs, missing_tool=ToolchainError("it fits any compiler"))
         cpu = machine.this_machine("cpu") if "cpu" in record.abi else {}
         why = needs.obstacle(record) or _misfit(record, replace(needs, abi={**needs.abi, **cpu}))
         if not (why or needs.missing_tool):

@@ -114,6 +114,10 @@ def test_a_packages_kernels_fit_any_compiler_but_no_other_source(tmp_path):
     for tools in ({"CXX": clang}, {"PATH": tmp_path / "nothing"}):
         done = run_python(main, **user, **tools)
         assert (done.stdout, done.stderr) == ("[1. 3. 5. 7.] disk\n", "")
+    run_python(main, **user, CXX=clang, KERNELCACHE_TAG="model")
+    assert [row["fits"] for row in cli_json("explain", "--tag", "model", **user, CXX=clang)] == [
+        True
+    ]
     run_python(compile_, clang, *words, **user)  # Here the caller chose the compiler.
     assert b"clang" in (tmp_path / "k.o").read_bytes()
     source = site / "saxpy/saxpy.cpp"
