@@ -134,8 +134,8 @@ def _find_torch() -> _Torch:
         return _Torch(
             folder,
             built.__version__,
-            built.git_version,
-            built.cuda or "",
+            getattr(built, "git_version", ""),
+            getattr(built, "cuda", None) or "",
             standard[1].decode() if standard else "c++20",
         )
     except (OSError, AttributeError) as error:
