@@ -105,7 +105,7 @@ class Pool:
         if self._pid != os.getpid():  # A forked child has its parent's queue, but no threads.
             self._reset()
         future: Future[T] = _Future()
-        width = self._width()
+        width = self._width() if self._workers else 1  # The first job starts before it is known.
         with self._changed:
             self._queue.append((future, function))
             if self._workers >= width:
