@@ -8,6 +8,7 @@ import pytest
 
 import kernelcache as kc
 from kernelcache import default
+from kernelcache.adapters import platforms
 from kernelcache.remote import signing
 from tests.support import REPOSITORY, CountingCompiler, need_package, need_program, servers
 
@@ -20,6 +21,8 @@ signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not platforms.find("cuda").architectures():
+        pytest.skip("an NVIDIA GPU is absent")
     for mark in item.iter_markers("needs"):
         need_package(*mark.args)
     if sys.platform == "darwin" and item.get_closest_marker("gnu"):

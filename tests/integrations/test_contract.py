@@ -6,6 +6,7 @@ result is right, and prints it. Its line `# contract: {JSON}` may give `needs` (
 `uncompared` lists how the names begin of the entries that `--verify` cannot compare.
 """
 
+import hashlib
 import json
 import os
 import pkgutil
@@ -72,6 +73,11 @@ class Machine(Site):
         return done.stdout.splitlines()[-1:], (tally["hits"], tally["misses"], tally["builds"])
 
 
+def binaries(folder):
+    contents = (path.read_bytes() for path in folder.rglob("*") if path.is_file())
+    return {hashlib.sha256(data).hexdigest() for data in contents if data.startswith(b"\x7fELF")}
+
+
 def test_every_integration_has_a_client():
     names = {file.name for file in pkgutil.iter_modules(frameworks.__path__)}
     assert names - PARTS_OF_OTHERS <= {client.stem for client in CLIENTS.glob("*.py")}
@@ -101,6 +107,8 @@ def test_the_story(client, request, tmp_path):
     misfits = {row["reason"] for row in json.loads(explained[0]) if row["fits"] is False}
     assert all(reason.endswith("this machine has no GPU") for reason in misfits)
     assert pod.serve("--strict", KERNELCACHE_ON_MISS="error") == warm
+    # A witness apart from the report: the home folder has gained no binary but those it was given.
+    assert binaries(pod.home) <= binaries(unlucky.root)
     assert pod.serve("--verify", KERNELCACHE_ON_MISS="error") == (result, (0, builds, builds))
     verdicts, excused = pod.report["verified"], tuple(terms(client).get("uncompared", ()))
     assert len(verdicts) >= builds

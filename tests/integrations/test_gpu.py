@@ -5,9 +5,8 @@ from collections import Counter
 
 import pytest
 
-from kernelcache.adapters import platforms
 from tests.integrations.programs import Site, program
-from tests.support import need_package, need_program
+from tests.support import need_program
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
@@ -86,13 +85,6 @@ module = load_inline(
 module.increment(x := torch.zeros(32, device="cuda"))
 report(right=x.tolist() == [1] * 32)
 """
-
-
-@pytest.fixture(autouse=True)
-def gpu():
-    if platforms.find("cuda").devices()[0].startswith("cuda: none"):
-        pytest.skip("an NVIDIA GPU is absent")
-    need_package("torch", "triton")
 
 
 def from_a_bundle(folder, code, **variables):

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import pytest
 
-from kernelcache.adapters import platforms
 from kernelcache.integrations.registry import child_variables
 from kernelcache.run.driver_folders import _notes_access, _starts_with_imports
 from kernelcache.run.driver_snapshots import is_whole
@@ -202,8 +201,6 @@ def test_only_a_python_with_our_start_up_module_starts_before_the_restore(tmp_pa
 @pytest.mark.slow
 @pytest.mark.needs("torch")
 def test_a_pod_of_eager_torch_compiles_nothing(remote, tmp_path, monkeypatch):
-    if platforms.find("cuda").devices()[0].startswith("cuda: none"):
-        pytest.skip("an NVIDIA GPU is absent")
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     code = """if True:
         import torch

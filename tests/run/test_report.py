@@ -108,7 +108,8 @@ def test_which_commands_compile():
 def test_ninja_counts_only_when_it_builds(run, tmp_path):
     write(tmp_path / "b/build.ninja", "rule c\n command = c++ -c $in\nbuild k.o: c ../k.cpp\n")
     code = f"import subprocess; subprocess.run([{need_program('ninja')!r}, '-C', 'b'], check=True)"
-    assert "c++ k.cpp" in run(code, "--strict", status=1)[0]["uncovered"][0]["what"]
+    outside = run(code, "--strict", "--skip", "compilers", status=1)[0]["uncovered"]
+    assert "c++ k.cpp" in outside[0]["what"]
     assert run(code, "--strict")[0]["uncovered"] == []
 
 
