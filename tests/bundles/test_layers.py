@@ -55,6 +55,7 @@ def test_a_failed_export_leaves_the_earlier_layer(root, tmp_path):
     assert tree(layer) == before
 
 
+@pytest.mark.slow
 def test_trusted_keys_rule_a_named_layer_but_not_a_package(root, tmp_path, key, monkeypatch):
     use(root, None, ["one"])
     layer, other = tmp_path / "site/keyed/kernels", signing.SecretKey.generate().public

@@ -59,6 +59,7 @@ def start(script, **variables):
     return process
 
 
+@pytest.mark.slow
 def test_a_snapshot_belongs_to_its_program(tmp_path, cache):
     def run(project, *options, script="serve.py", **variables):
         words = [sys.executable, tmp_path / project / "bin" / script, "k"]
@@ -106,6 +107,7 @@ kernel.exists() or kernel.write_text(pathlib.Path("k.cu").read_text())"""
     assert "k.cu changed" in cli(*words, status=1).stderr
 
 
+@pytest.mark.slow
 def test_a_snapshot_grows_and_its_tag_holds_only_the_newest(tmp_path, cache):
     shell("echo > private", "--tag", "other")
     make = "mkdir d; echo > d/partial.o; chmod +x d/partial.o; ln -s $PWD/d/partial.o link"

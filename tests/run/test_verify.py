@@ -100,6 +100,7 @@ def test_a_key_that_is_used_twice_is_compiled_twice(site, toy):
 
 
 @pytest.mark.needs("obstore")
+@pytest.mark.slow
 def test_a_remote_is_read_and_never_written(site, toy, tmp_path):
     remote = {"KERNELCACHE_REMOTE": tmp_path / "remote", "KERNELCACHE_REMOTE_UPLOAD": 1}
     (tmp_path / "remote").mkdir()
