@@ -48,7 +48,7 @@ class InProcessAdapter(_Adapter, Protocol):
 Adapter = LibraryAdapter | InProcessAdapter
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Loaded:
     """A backend's own object, and the way to get a kernel from it."""
 
@@ -59,7 +59,7 @@ class Loaded:
     """Gives the object in place of `native`, where making it is slow and seldom needed."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Plan(Step):
     """A kernel that is stored."""
 
@@ -71,7 +71,7 @@ class Plan(Step):
     """Helper kernels that `load` uses if they are cached. `KernelCache.build` stores them too."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class MemoryPlan(Action):
     """A kernel that is compiled in the process and never touches the disk."""
 
@@ -79,7 +79,7 @@ class MemoryPlan(Action):
     compile: Callable[[], tuple[Loaded, Inputs]]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Request:
     """A spec with its target and backend resolved, and its sources read and hooked."""
 
@@ -140,7 +140,7 @@ class Request:
         return {Root.INCLUDE.at(i): str(path) for i, path in enumerate(self.spec.include_dirs)}
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Context(ToolContext):
     """What a cache lends to its backends."""
 

@@ -6,7 +6,7 @@ from kernelcache.adapters.interface import Request
 from kernelcache.spec import KernelSpec, Source
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Origin:
     """What a module was loaded from."""
 

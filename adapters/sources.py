@@ -19,7 +19,7 @@ from kernelcache.spec import KernelSpec, Source
 Hook: TypeAlias = Callable[[str, str], "str | tuple[str | bytes, str] | None"]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Unit:
     """One source, read and ready to key."""
 

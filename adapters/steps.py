@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from kernelcache.base.background import Background
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Step(Action):
     """An action together with the way to build it."""
 
@@ -24,8 +24,10 @@ class Step(Action):
     """Gets an empty private folder, which outlives any use of the files in it."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Steps:
+    """Finds or builds the steps of builds."""
+
     builds: BuildCache
     in_background: "dict[str, Background]" = field(default_factory=dict)
     """By request, the steps that this cache began for later builds to use."""

@@ -68,6 +68,6 @@ def run(folder: Path) -> Iterator[Row]:
         time.sleep(1)  # A file gets a stamp once it is two seconds old.
     hits = [[_run(program, cache, 1) for program, cache in contenders] for _ in range(RUNS)]
     ours, theirs = map(medians, zip(*hits, strict=True))
-    yield Row("Import, first hit and call", ours[1], "`import numpy`", ours[0], 2)
+    yield Row("Import, first hit and call", ours[1], "`import numpy`", ours[0], 1 / 0.75)
     yield Row("Import, first hit and call", ours[1], "tvm-ffi", theirs[1])
     yield Row("That whole program", ours[2], "tvm-ffi", theirs[2])

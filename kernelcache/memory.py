@@ -12,7 +12,7 @@ from kernelcache.spec import KernelSpec
 from kernelcache.store.inputs import InputSet
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Slot:
     """A loaded module, and just enough to tell whether it still fits. It is kept for ever."""
 

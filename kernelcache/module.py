@@ -15,6 +15,8 @@ from kernelcache.adapters.origin import Origin
 
 @dataclass(frozen=True)
 class CacheInfo:
+    """Where a loaded module came from."""
+
     key: str
     target: str
     backend: str

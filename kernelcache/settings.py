@@ -13,8 +13,6 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-import platformdirs  # Some 5 ms of each start.
-
 from kernelcache.base.messages import suggest
 from kernelcache.base.quantities import parse_duration, parse_size
 from kernelcache.base.text import from_utf8
@@ -29,6 +27,8 @@ _CONFIG, _DEFAULT_ROOT = "KERNELCACHE_CONFIG", "KERNELCACHE_DEFAULT_DIR"
 
 @dataclass(frozen=True)
 class Settings:
+    """docs/reference/settings.md describes each."""
+
     root: Path
     max_size: int = 10 * 1024**3
     on_miss: str = "build"
@@ -268,6 +268,8 @@ def config_path(environ: Mapping[str, str] = os.environ) -> Path:
 
 def user_folder(kind: str) -> str:
     """Our folder in the user's `config` or `cache` folder."""
+    import platformdirs  # Some 5 ms, which a process whose variables name both can skip.
+
     try:
         folder: str = getattr(platformdirs, f"user_{kind}_dir")("kernelcache")
     except RuntimeError:

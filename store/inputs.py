@@ -17,8 +17,10 @@ _HEADERS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".tcc")
 _LOOKED_UP_SINGLY = 16
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class InputSet:
+    """The inputs of one build."""
+
     tree: dict[str, dict[str, dict[str, str]]] = field(default_factory=dict)
     """root -> folder below it -> file name -> SHA-256, or `ABSENT`."""
 

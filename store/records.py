@@ -66,6 +66,8 @@ class Blob(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
+    """One stored entry."""
+
     key: Key
     request: RequestId
     parts: Mapping[str, str]

@@ -25,7 +25,7 @@ class Glue(NamedTuple):
     """The source of one more object that the library then needs; see runtime.py."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Sdk:
     """The headers and libraries that a backend builds against. Its folders are named roots."""
 
@@ -71,8 +71,10 @@ class NativePlatform(Platform):
         return [argument]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Recipe:
+    """All that one build of a shared library is made from."""
+
     context: Context
     request: Request
     action: Action

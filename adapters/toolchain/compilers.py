@@ -35,7 +35,7 @@ _STAND_INS = ".stand-ins/"
 _ANSWERS_KEPT = 4
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class ToolContext:
     """What finding a compiler needs from a cache."""
 
@@ -45,7 +45,7 @@ class ToolContext:
     notes: Notes
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Evidence:
     """What a probe's answer depends on."""
 
@@ -76,7 +76,7 @@ class Evidence:
         )
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Tool:
     """A compiler, as it described itself."""
 

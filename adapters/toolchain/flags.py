@@ -42,8 +42,10 @@ _UNNAMED_PROFILE = r"-fprofile-(instr-|sample-)?use($|=(?!.*\.prof(data)?$))|-fa
 _MAX_NESTING = 16
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Flags:
+    """Flags with names in the place of their paths."""
+
     compile: list[str] = field(default_factory=list)
     link: list[str] = field(default_factory=list)
     roots: dict[str, str] = field(default_factory=dict)

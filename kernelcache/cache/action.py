@@ -38,7 +38,7 @@ class Library:
         )
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Inputs:
     """Everything besides the request that went into a build."""
 
@@ -60,7 +60,7 @@ class Inputs:
         return [(group, listed.encode()) for group, listed in groups.items() if listed]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Outputs:
     """What a build made, what it read, and what it said."""
 
@@ -86,7 +86,7 @@ class Outputs:
         return replace(self, library=library)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Label:
     """How an entry is listed. None of it is keyed: what must be keyed goes in `parts` too."""
 
@@ -104,7 +104,7 @@ class Text(Protocol):
     def text(self) -> str: ...
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Needs:
     """What a build asks of the machine and its tools, whatever the source."""
 
@@ -124,7 +124,7 @@ class Needs:
         self.abi = {**self.abi, **abi}
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Check:
     """How `run --verify` compares a build with the stored entry."""
 
@@ -138,7 +138,7 @@ class Check:
     """Whether the action has been built, so that it may now find its own build."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Action(Needs):
     """What a cache is asked for: all that decides whether an earlier build fits."""
 

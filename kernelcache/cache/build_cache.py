@@ -47,7 +47,7 @@ T = TypeVar("T")
 _RECORDS_COMPARED = 20_000
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Claim:
     """The right to build an action. Others who claim it wait until the `with` block ends."""
 

@@ -11,6 +11,8 @@ from kernelcache.store.notes import LocalNotes
 
 @dataclass
 class Stats:
+    """The counts of one cache object."""
+
     memory_hits: int = 0
     disk_hits: int = 0
     remote_hits: int = 0

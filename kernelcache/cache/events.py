@@ -12,6 +12,8 @@ log = logging.getLogger("kernelcache")
 
 @dataclass(frozen=True)
 class Event:
+    """One thing that happened."""
+
     what: str
     """`hit`, `miss`, `build`, `outside` for a compile that did not go through the cache, `eager`
     for a miss that then runs uncompiled, `remote_error` for a look-up or an upload that failed,

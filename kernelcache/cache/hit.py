@@ -30,7 +30,7 @@ class Miss(NamedTuple):
 NEW = Miss("new", "not built before")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Hit:
     """An entry whose files were whole a moment ago. An eviction can take them at any time."""
 
