@@ -39,6 +39,11 @@ _SEAMS = {
         "its autotuner timed a kernel",
         "leave its results to the flashinfer integration",
     ),
+    "quack.autotuner": (
+        "Autotuner._bench",
+        "its autotuner timed a kernel",
+        "nothing stores its results, so add `--allow quack`",
+    ),
     "torch._inductor.runtime.triton_heuristics": (
         "CachingAutotuner.bench",
         "its autotuner timed a kernel, and keeps no result",

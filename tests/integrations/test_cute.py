@@ -1,10 +1,12 @@
 """The real CuTe DSL. Host functions run; GPU kernels are compared with fresh compiles."""
 
 import shutil
+import sys
 
 import pytest
 
 from tests.integrations.programs import Site, program
+from tests.support import finish
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("tvm_ffi")]
 
@@ -114,3 +116,14 @@ def test_the_folders_of_quack_and_flashinfer_hide_no_kernel(tmp_path, cute_dsl):
     shutil.rmtree(site.root)
     assert site.run(script) == {"value": 7, "builds": 3}
     assert site.run_moved(tmp_path / "pod", script) == {"value": 7, "builds": 0}
+
+
+def test_strict_sees_the_autotuner_of_quack(cute_dsl, tmp_path):
+    code = """
+    import contextlib, quack.autotuner
+    with contextlib.suppress(TypeError):  # Timing needs a GPU.
+        quack.autotuner.Autotuner._bench()
+    """
+    command = ("-m", "kernelcache", "run", "--strict", sys.executable, program(tmp_path, code))
+    done = finish(Site(tmp_path / "site", **cute_dsl).start(*command), status=1)
+    assert "its autotuner timed a kernel" in done.stderr
