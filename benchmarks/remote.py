@@ -70,7 +70,7 @@ def _slow(folder: Path) -> Iterator[Row]:
 
 
 def throttled(folder: Path) -> Iterator[Row]:
-    """Half of the pods have a tag. They share the server's cores, so they get a long timeout."""
+    """Half of the pods have a tag."""
     import pytest
 
     from tests.support import servers, wait_until
@@ -79,7 +79,7 @@ def throttled(folder: Path) -> Iterator[Row]:
         raise Unavailable("SeaweedFS is not installed")
     (data := folder / "seaweedfs").mkdir()
     (ready := folder / "ready").mkdir()
-    remote = {"KERNELCACHE_REMOTE": "s3://kernels/fleet", "KERNELCACHE_REMOTE_TIMEOUT": 60}
+    remote = {"KERNELCACHE_REMOTE": "s3://kernels/fleet"}
     with (
         pytest.MonkeyPatch.context() as variables,
         servers.seaweedfs(data) as s3,
