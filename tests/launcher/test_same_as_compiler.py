@@ -145,6 +145,16 @@ def content(path):
     return text.partition(":")[0], list(dict.fromkeys(files)), ":\n" in text.partition(":")[2]
 
 
+def compare_after_each(changes, project, source, launch, compiler):
+    story = [source, project.base, project.options]
+    for change in changes:
+        if change:
+            change()
+            story.append(change.__name__)
+        ours = project.results(launch.folder / "kernelcache-cc", compiler)
+        assert ours == project.results(compiler), story
+
+
 @pytest.mark.parametrize(
     ("compiler", "seed"),
     [
@@ -159,13 +169,8 @@ def test_every_result_is_the_compilers_own(launch, tmp_path, compiler, seed):
     for number, source in enumerate(SOURCES):
         project = Project(tmp_path / f"project{number}", rng, source)
         others = [project.edit, project.edit_options, project.rename_output, project.set_variable]
-        story = [source, project.base, project.options]
-        for change in (None, project.move, *rng.sample(others, 2)):
-            if change:
-                change()
-                story.append(change.__name__)
-            ours = project.results(launch.folder / "kernelcache-cc", compiler)
-            assert ours == project.results(compiler), story
+        changes = (None, project.move, *rng.sample(others, 2))
+        compare_after_each(changes, project, source, launch, compiler)
     builds, hits = launch.counts
     assert builds and hits >= 3
 
@@ -179,13 +184,8 @@ def test_so_is_every_result_of_a_compile_and_link(launch, tmp_path, compiler, se
     for number, source in enumerate([SOURCES[1], SOURCES[3], SOURCES[-1]]):
         project = LinkedProject(tmp_path / f"project{number}", rng, source)
         edits = [project.edit_object, project.edit_library, project.shadow_library]
-        story = [source, project.base, project.options]
-        for change in (None, project.move, project.rename_output, *edits, project.edit):
-            if change:
-                change()
-                story.append(change.__name__)
-            ours = project.results(launch.folder / "kernelcache-cc", compiler)
-            assert ours == project.results(compiler), story
+        changes = (None, project.move, project.rename_output, *edits, project.edit)
+        compare_after_each(changes, project, source, launch, compiler)
     builds, hits = launch.counts
     assert builds and hits >= 3
 
