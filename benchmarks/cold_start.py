@@ -9,7 +9,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
@@ -26,16 +26,14 @@ COLD, WARM, STRICT = "a cold start", "its own warm cache", "`--strict`"
 class Program(NamedTuple):
     title: str
     packages: str
-    aim: Callable[[float], float] = lambda warm: warm + 0.5
-    """The most seconds that a pod may take, from those of a warm machine."""
     needs_gpu: bool = True
 
 
 PROGRAMS = {
     "eager_torch": Program("Eager torch: special functions, complex, cuDNN attention", "torch"),
-    "triton_tuning": Program("Triton, three kernels that autotune", "torch", lambda s: 0.4 * s),
-    "numba_cpu": Program("Numba on the CPU, k-means", "numba", lambda s: s, needs_gpu=False),
-    "numba_gpu": Program("Numba on CUDA, six kernels", "numba_cuda", lambda s: s),
+    "triton_tuning": Program("Triton, three kernels that autotune", "torch"),
+    "numba_cpu": Program("Numba on the CPU, k-means", "numba", needs_gpu=False),
+    "numba_gpu": Program("Numba on CUDA, six kernels", "numba_cuda"),
     "triton_matmul": Program("Triton, autotuned matmul", "torch triton"),
     "compiled_llama": Program("torch.compile, small Llama", "torch transformers"),
     "cuda_extension": Program("torch CUDA extension", "torch"),
@@ -151,7 +149,7 @@ def run(folder: Path, *names: str) -> Iterator[Row]:
         colds = {name: pool.submit(fleet.own.start) for name, fleet in fleets.items()}
         checks = {name: pool.submit(prepare, fleet) for name, fleet in fleets.items()}
     for name, fleet in fleets.items():
-        title, _, aim, _ = PROGRAMS[name]
+        title = PROGRAMS[name].title
         try:
             cold, compiles = colds[name].result(), checks[name].result()
             warm, pod = medians(
@@ -162,9 +160,9 @@ def run(folder: Path, *names: str) -> Iterator[Row]:
             print(error, file=sys.stderr)
             failed.append(name)
             continue
-        yield Row(title, pod, WARM, warm, warm / aim(warm))
+        yield Row(title, pod, WARM, warm)
         yield Row(title, pod, COLD, cold)
-        yield Row(title, compiles, STRICT, 0, 0, unit="")
+        yield Row(title, compiles, STRICT, 0, unit="")
     if "vllm" in chosen:
         (folder / "vllm").mkdir()
         yield from vllm_start.run(folder / "vllm")

@@ -12,7 +12,6 @@ from benchmarks.harness import Row, fresh, medians, need, timed
 
 _KERNELS = 10
 _ROUNDS = 7
-_WITHIN = 1 / 1.1
 
 _TENSOR_VIEW = """
 void scale(tvm::ffi::TensorView x) {
@@ -29,8 +28,8 @@ def run(folder: Path) -> Iterator[Row]:
         yield from _warm_start("TileLang", tilelang_kernels, _variables(folder), python)
     else:
         print("TileLang is left out: set KC_TILELANG_PYTHON to a Python that has it")
-    yield from _drop_in("tvm-ffi", tvm_ffi_modules, folder, caches=5, cold_goal=1.8)
-    yield from _drop_in("torch", torch_modules, folder, caches=1, cold_goal=2.5)
+    yield from _drop_in("tvm-ffi", tvm_ffi_modules, folder, caches=5)
+    yield from _drop_in("torch", torch_modules, folder, caches=1)
 
 
 def _variables(folder: Path) -> dict[str, str]:
@@ -57,7 +56,7 @@ def _warm_start(name: str, work: Any, env: dict[str, str], python: str) -> Itera
         fresh(work, ours, False, env=env, python=python)
     whole, each = _in_turns(lambda ours: fresh(work, ours, True, env=env, python=python))
     peer = f"{name}'s own cache"
-    yield Row(f"{name}: import, and {_KERNELS} warm kernels", whole[0], peer, whole[1], _WITHIN)
+    yield Row(f"{name}: import, and {_KERNELS} warm kernels", whole[0], peer, whole[1])
     yield Row(f"{name}: each warm kernel after the first", each[0], peer, each[1])
 
 
@@ -74,22 +73,22 @@ def _builds(work: Any, env: dict[str, str]) -> list[list[float]]:
     return builds
 
 
-def _drop_in(name: str, work: Any, folder: Path, caches: int, cold_goal: float) -> Iterator[Row]:
+def _drop_in(name: str, work: Any, folder: Path, caches: int) -> Iterator[Row]:
     """`caches` is the number of empty caches in which the builds are repeated."""
     peer = f"{name}'s load_inline"
     envs = [_variables(folder / f"{name}{number}") for number in range(caches)]
     by_cache = [_builds(work, env) for env in envs]
     builds = [medians(repeats) for repeats in zip(*by_cache, strict=True)]
     for which, build in zip(("first", "second", "third"), builds, strict=False):
-        yield Row(f"{name} drop-in: the {which} build", build[0], peer, build[1], 1 / 1.5)
+        yield Row(f"{name} drop-in: the {which} build", build[0], peer, build[1])
     label = f"{name} drop-in: the third program, whose end waits for the precompiled header"
     yield Row(label, builds[2][2], peer, builds[2][3])
     ours, theirs, *_ = medians(builds[3:])
-    yield Row(f"{name} drop-in: a later build", ours, peer, theirs, cold_goal)
+    yield Row(f"{name} drop-in: a later build", ours, peer, theirs)
 
     hits = _in_turns(lambda ours: fresh(work, ours, [2, 3, 4], True, env=envs[0]))
-    yield Row(f"{name} drop-in: a process's first hit", hits[0][0], peer, hits[0][1], 1)
-    yield Row(f"{name} drop-in: a hit", hits[2][0], peer, hits[2][1], 3)
+    yield Row(f"{name} drop-in: a process's first hit", hits[0][0], peer, hits[0][1])
+    yield Row(f"{name} drop-in: a hit", hits[2][0], peer, hits[2][1])
 
 
 def _begin(ours: bool, warm: bool) -> float:

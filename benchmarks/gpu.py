@@ -15,15 +15,15 @@ KERNELS, ROUNDS, LAUNCHES = 21, 25, 2000
 COUNTS = {"nvrtc": KERNELS, "cupy": KERNELS, "triton": KERNELS, "nvcc": 5, "tvm": 5}
 NAMES = {"cupy": "CuPy", "triton": "Triton", "tvm": "tvm-ffi"}
 WARM = [
-    ("Disk hit, cubin", "load", "nvrtc", "cupy", 1 / 1.4),
-    ("Disk hit and first launch, cubin", "first", "nvrtc", "cupy", None),
-    ("Disk hit and first launch, cubin", "first", "nvrtc", "triton", 5),
-    ("Disk hit, .so", "load", "nvcc", "tvm", 10),
-    ("Disk hit and first launch, .so", "first", "nvcc", "tvm", None),
-    ("Launch, nvrtc, torch tensors", "launches", "nvrtc", "cupy", 1),
-    ("Launch, nvrtc, torch tensors", "launches", "nvrtc", "triton", None),
-    ("Launch, nvrtc, CuPy arrays", "launches", "nvrtc, cupy", "cupy", None),
-    ("Launch, .so", "launches", "nvcc", "tvm", None),
+    ("Disk hit, cubin", "load", "nvrtc", "cupy"),
+    ("Disk hit and first launch, cubin", "first", "nvrtc", "cupy"),
+    ("Disk hit and first launch, cubin", "first", "nvrtc", "triton"),
+    ("Disk hit, .so", "load", "nvcc", "tvm"),
+    ("Disk hit and first launch, .so", "first", "nvcc", "tvm"),
+    ("Launch, nvrtc, torch tensors", "launches", "nvrtc", "cupy"),
+    ("Launch, nvrtc, torch tensors", "launches", "nvrtc", "triton"),
+    ("Launch, nvrtc, CuPy arrays", "launches", "nvrtc, cupy", "cupy"),
+    ("Launch, .so", "launches", "nvcc", "tvm"),
 ]
 
 DEVICE = """
@@ -160,13 +160,13 @@ def run(folder: Path) -> Iterator[Row]:
     for _ in range(3):
         with timed(floor):
             subprocess.run(["nvcc", "-arch=native", "-cubin", source], cwd=folder, check=True)
-    yield Row("Cold build, nvrtc", cold["nvrtc"], "CuPy", cold["cupy"], 1)
+    yield Row("Cold build, nvrtc", cold["nvrtc"], "CuPy", cold["cupy"])
     yield Row("Cold build, nvrtc", cold["nvrtc"], "NVRTC (floor)", fresh(nvrtc_alone, env=env))
-    yield Row("Cold build, nvcc", cold["nvcc"], "tvm-ffi", cold["tvm"], 3)
+    yield Row("Cold build, nvcc", cold["nvcc"], "tvm-ffi", cold["tvm"])
     yield Row("Cold build, nvcc", cold["nvcc"], "nvcc -cubin (floor)", median(floor))
 
     runs = [fresh(measure, folder, ROUNDS, env=env) for _ in range(3)]
-    for work, what, ours, peer, goal in WARM:
+    for work, what, ours, peer in WARM:
         mine, theirs = (median(each[who][what] for each in runs) for who in (ours, peer))
         calls = LAUNCHES if what == "launches" else 1
-        yield Row(work, mine / calls, NAMES[peer], theirs / calls, goal)
+        yield Row(work, mine / calls, NAMES[peer], theirs / calls)

@@ -28,12 +28,11 @@ class Unavailable(Exception):
 class Row:
     work: str
     ours: float
-    peer: str
-    theirs: float
-    goal: float | None = None
-    """The least `theirs / ours` that we aim for; None for a floor or a plain comparison."""
+    peer: str = ""
+    """What `theirs` is the figure of. Empty for a figure that stands alone."""
+    theirs: float = 0
     unit: str = "s"
-    """`s`, `B`, or nothing for a count, whose `goal` is the most that we allow. Less is better."""
+    """`s`, `B`, or nothing for a count. Less is better."""
 
 
 def start(

@@ -114,9 +114,9 @@ def run(folder: Path) -> Iterator[Row]:
     theirs = [took for each in rounds for took in each[1]]
     yield Row("TensorView kernel, the first", ours[0], "tvm-ffi", median(theirs))
     work = f"TensorView kernel, the slowest of {len(ours)} in a row"
-    yield Row(work, max(ours), "tvm-ffi", median(theirs), 1 / 1.5)
+    yield Row(work, max(ours), "tvm-ffi", median(theirs))
     work = "TensorView kernel, once its headers are precompiled"
-    yield Row(work, median(ours[-4:]), "tvm-ffi", median(theirs), 1.8)
+    yield Row(work, median(ours[-4:]), "tvm-ffi", median(theirs))
     whole, edited = fresh(edit_one_source, folder, env=env)
     yield Row(f"An edit to one source of {SOURCES}", edited, "building them all", whole)
 

@@ -86,7 +86,7 @@ def run(folder: Path) -> Iterator[Row]:
             median(times[index] for times in series)
             for series in (*zip(*rounds, strict=True), misses, compiles)
         )
-        yield Row(f"Launcher hit{unit}", ours, "sccache's hit", theirs, 1)
+        yield Row(f"Launcher hit{unit}", ours, "sccache's hit", theirs)
         yield Row(f"Launcher hit{unit}", ours, "a bare Python start (floor)", bare)
         yield Row(f"Launcher miss{unit}", miss, "nvcc alone (floor)", alone)
 

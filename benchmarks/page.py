@@ -45,15 +45,12 @@ def starts(rows: list[Row]) -> list[str]:
     programs = [(row, found[row.work, COLD].theirs) for row in rows if row.peer == WARM]
     figures = [(row.ours, row.theirs, cold) for row, cold in programs]
     pods, warms, colds = map(sum, zip(*figures, strict=True))
-    lines = [
-        "| Program | Cold | Warm machine | Fresh pod | Ratio | Aim |",
-        "|---|--:|--:|--:|--:|---|",
-    ]
-    for row, cold in [*programs, (Row("**All**", pods, WARM, warms, 1), colds)]:
-        work, pod, _, warm, ratio, aim = line(row)[2:-2].split(" | ")
+    lines = ["| Program | Cold | Warm machine | Fresh pod | Ratio |", "|---|--:|--:|--:|--:|"]
+    for row, cold in [*programs, (Row("**All**", pods, WARM, warms), colds)]:
+        work, pod, _, warm, ratio = line(row)[2:-2].split(" | ")
         if (check := found.get((work, STRICT))) and check.ours:
-            aim += f"; fails {STRICT}"
-        lines.append(f"| {' | '.join([work, figure(cold, 's'), warm, pod, ratio, aim])} |")
+            work += f" (fails {STRICT})"
+        lines.append(f"| {' | '.join([work, figure(cold, 's'), warm, pod, ratio])} |")
     return lines
 
 

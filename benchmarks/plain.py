@@ -102,7 +102,7 @@ def run(folder: Path) -> Iterator[Row]:
     }
     peers = ["ours", "tvm", *(["ccache"] if shutil.which("ccache") else [])]
     cold = fresh(builds, [*peers, "compiler"], folder, env=env)
-    yield Row("Cold build", cold["ours"], "tvm-ffi", cold["tvm"], 20)
+    yield Row("Cold build", cold["ours"], "tvm-ffi", cold["tvm"])
     yield Row("Cold build", cold["ours"], "the bare compiler (floor)", cold["compiler"])
 
     runs = [
@@ -112,17 +112,17 @@ def run(folder: Path) -> Iterator[Row]:
     def hit(who: str, which: str = "median") -> float:
         return median(each[who][which] for each in runs)
 
-    yield Row("Disk hit, new process", hit("ours"), "tvm-ffi", hit("tvm"), 10)
+    yield Row("Disk hit, new process", hit("ours"), "tvm-ffi", hit("tvm"))
     if "ccache" in peers:
         yield Row("Disk hit, new process", hit("ours"), "ccache, link and load", hit("ccache"))
     yield Row("Disk hit, new process", hit("ours"), "a bare dlopen (floor)", hit("dlopen"))
     trio = ("ours", "tvm", "dlopen")
     swept = [[fresh(loads, who, folder, True, env=env)["median"] for who in trio] for _ in range(3)]
     ours, theirs, floor = medians(swept)
-    yield Row("Disk hit, with cold processor caches", ours, "tvm-ffi", theirs, 8)
+    yield Row("Disk hit, with cold processor caches", ours, "tvm-ffi", theirs)
     yield Row("Disk hit, with cold processor caches", ours, "a bare dlopen (floor)", floor)
-    yield Row("First hit of a process", hit("ours", "first"), "tvm-ffi", hit("tvm", "first"), 1)
-    yield Row("The same request again", hit("ours", "again"), "tvm-ffi", hit("tvm", "again"), 500)
+    yield Row("First hit of a process", hit("ours", "first"), "tvm-ffi", hit("tvm", "first"))
+    yield Row("The same request again", hit("ours", "again"), "tvm-ffi", hit("tvm", "again"))
     for package in ("torch", "numpy"):
         ours, theirs = fresh(calls, package, folder, env=env)
-        yield Row(f"A call with {package} tensors", ours, "tvm-ffi", theirs, 1)
+        yield Row(f"A call with {package} tensors", ours, "tvm-ffi", theirs)

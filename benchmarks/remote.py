@@ -24,7 +24,6 @@ from benchmarks.harness import (
 
 KERNELS = 200
 LATENCY_SECONDS = 0.05
-GOAL_SECONDS = 4
 PODS, KERNELS_OF_A_POD = 50, 10
 
 
@@ -64,7 +63,7 @@ def _slow(folder: Path) -> Iterator[Row]:
                 fresh(_load_all, KERNELS, env=env)
         server.shutdown()
     work = f"{KERNELS} remote hits at {LATENCY_SECONDS * 1000:.0f} ms, whole process"
-    yield Row(f"{work}, with a tag", times[0], "the aim", GOAL_SECONDS, 1)
+    yield Row(f"{work}, with a tag", times[0])
     floor = 3 * KERNELS * LATENCY_SECONDS
     yield Row(f"{work}, with none", times[1], "three round trips each", floor)
 
@@ -97,9 +96,9 @@ def throttled(folder: Path) -> Iterator[Row]:
         origins = [origin for pod in pods for origin in result(pod)]
     work = f"{PODS} pods at once"
     built = origins.count("built")
-    yield Row(f"{work}, kernels compiled", built, "kernels loaded", len(origins), 0, "")
+    yield Row(f"{work}, kernels compiled", built, "kernels loaded", len(origins), "")
     refused, sent = len(proxy.refused), len(proxy.requests)
-    yield Row(f"{work}, requests throttled", refused, "requests sent", sent, None, "")
+    yield Row(f"{work}, requests throttled", refused, "requests sent", sent, "")
 
 
 def _pod(ready: str) -> list[str]:

@@ -8,19 +8,21 @@ from benchmarks.harness import Row
 from kernelcache.adapters import platforms
 from kernelcache.base.host import usable_cores
 
-HEADING = "| Work | kernelcache | Against | Its figure | Ratio | Aim |\n|---|--:|---|--:|--:|---|"
+HEADING = "| Work | kernelcache | Against | Its figure | Ratio |\n|---|--:|---|--:|--:|"
 
 
 def hardware(suite: str) -> str:
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     parts = [f"{usable_cores()} cores of {model[1] if model else platform.machine()}"]
-    if suite in ("gpu", "cold_start"):
+    if suite in ("gpu", "cuda_builds", "cold_start"):
         parts.insert(0, platforms.find("cuda").devices()[0].partition(": ")[2])
     return ", ".join([*parts, f"Python {platform.python_version()}"])
 
 
 def figure(value: float, unit: str) -> str:
+    if not unit:
+        return f"{value:,}"
     if unit == "B":
         return f"{value / 1e6:.0f} MB"
     scale, name = next((s for s in ((1, "s"), (1e-3, "ms")) if value >= s[0]), (1e-6, "us"))
@@ -32,16 +34,6 @@ def times(ratio: float) -> str:
 
 
 def line(row: Row) -> str:
-    if not row.unit:
-        met = "met" if row.goal is not None and row.ours <= row.goal else "missed"
-        aim = "" if row.goal is None else f"{row.goal:,}: {met}"
-        return f"| {row.work} | {row.ours:,} | {row.peer} | {row.theirs:,} |  | {aim} |"
-    ratio = row.theirs / row.ours
-    aim = (
-        "" if row.goal is None else f"{times(row.goal)}: {'met' if ratio >= row.goal else 'missed'}"
-    )
-    shown = times(ratio)
-    if aim == f"{shown}: missed":  # Rounding would make it look met.
-        shown = f"just under {shown}"
-    cells = (row.work, figure(row.ours, row.unit), row.peer, figure(row.theirs, row.unit))
-    return f"| {' | '.join(cells)} | {shown} | {aim} |"
+    theirs = figure(row.theirs, row.unit) if row.peer else ""
+    ratio = times(row.theirs / row.ours) if row.peer and row.unit else ""
+    return f"| {' | '.join([row.work, figure(row.ours, row.unit), row.peer, theirs, ratio])} |"

@@ -136,17 +136,17 @@ def run(folder: Path) -> Iterator[Row]:
     ]
     each = {who: median(run[who]["each"] for run in runs) for who in counts}
     label = f"A new process loads {KERNELS:,} kernels"
-    yield Row(f"{label}, per kernel", each["ours"], "tvm-ffi", each["tvm"], 10)
+    yield Row(f"{label}, per kernel", each["ours"], "tvm-ffi", each["tvm"])
     yield Row(f"{label}, per kernel", each["ours"], "a bare load (floor)", each["libraries"])
     extra = runs[0]["ours"]["memory"] - runs[0]["libraries"]["memory"]
-    yield Row(f"{label}, memory over the libraries", extra, "the limit", 100e6, 1, "B")
+    yield Row(f"{label}, memory over the libraries", extra, unit="B")
 
     roots = {count: folder / f"store{count}" for count in (3, SMALL, MIDDLE, LARGE)}
     for count, root in roots.items():
         fresh(fill, root, count)
     small, large = fresh(publish_and_hit, [roots[SMALL], roots[LARGE]])
     for work, ours, theirs in zip(("Publish", "Hit"), large, small, strict=True):
-        yield Row(f"{work}, {LARGE:,} entries", ours, f"{SMALL:,} entries", theirs, 1 / 1.3)
+        yield Row(f"{work}, {LARGE:,} entries", ours, f"{SMALL:,} entries", theirs)
     for name in ("ls", "stats", "prune"):
         (tenth, _), (whole, peak) = (
             command("-m", "kernelcache", "--dir", roots[count], name) for count in (MIDDLE, LARGE)
@@ -154,7 +154,7 @@ def run(folder: Path) -> Iterator[Row]:
         yield Row(
             f"`{name}`, {LARGE:,} entries", whole, f"ten times {MIDDLE:,} entries", 10 * tenth
         )
-        yield Row(f"`{name}`, {LARGE:,} entries, memory", peak, "the limit", 300e6, 1, "B")
+        yield Row(f"`{name}`, {LARGE:,} entries, memory", peak, unit="B")
 
     starts = {
         "ls": ("-m", "kernelcache", "--dir", roots[3], "ls"),
@@ -163,7 +163,7 @@ def run(folder: Path) -> Iterator[Row]:
     }
     rounds = [{name: command(*words)[0] for name, words in starts.items()} for _ in range(15)]
     took = {name: median(each[name] for each in rounds) for name in starts}
-    yield Row("`ls`, a small store", took["ls"], "a bare Python start", took["bare"], 1 / 5)
+    yield Row("`ls`, a small store", took["ls"], "a bare Python start", took["bare"])
     yield Row("`ls`, a small store", took["ls"], "an empty typer program (floor)", took["typer"])
 
     for kind, source in (("plain", PLAIN), ("TensorView", VIEW_INCLUDES + VIEW)):
@@ -172,4 +172,4 @@ def run(folder: Path) -> Iterator[Row]:
             for n in range(5)
         ]
         one, many = medians(turns)
-        yield Row(f"{PROCESSES} processes, one cold {kind} kernel", many, "one build", one, 1 / 1.3)
+        yield Row(f"{PROCESSES} processes, one cold {kind} kernel", many, "one build", one)

@@ -59,7 +59,7 @@ def run(folder: Path) -> Iterator[Row]:
         builds.append([*_run(OURS, cache, 1, 2)[1:3], _run(OURS, cache, 3)[1]])
     first, same_process, new_process = medians(builds)
     work = "Import, and the first build in an empty cache"
-    yield Row(work, first, "import, and a later program's build", new_process, 0.5)
+    yield Row(work, first, "import, and a later program's build", new_process)
     yield Row(work, first, "a later build in that process, with no import", same_process)
 
     contenders = [(OURS, folder / "ours"), (THEIRS, folder / "tvm")]
@@ -68,6 +68,6 @@ def run(folder: Path) -> Iterator[Row]:
         time.sleep(1)  # A file gets a stamp once it is two seconds old.
     hits = [[_run(program, cache, 1) for program, cache in contenders] for _ in range(RUNS)]
     ours, theirs = map(medians, zip(*hits, strict=True))
-    yield Row("Import, first hit and call", ours[1], "`import numpy`", ours[0], 1 / 0.75)
+    yield Row("Import, first hit and call", ours[1], "`import numpy`", ours[0])
     yield Row("Import, first hit and call", ours[1], "tvm-ffi", theirs[1])
     yield Row("That whole program", ours[2], "tvm-ffi", theirs[2])

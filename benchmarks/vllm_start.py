@@ -145,5 +145,5 @@ def run(folder: Path) -> Iterator[Row]:
     if any(tokens != answer for _, tokens in [*warm, *fresh, checked]):
         raise RuntimeError(f"the answers differ from {answer}: {warm} {fresh} {checked}")
     theirs, ours = (median(seconds for seconds, _ in starts) for starts in (warm, fresh))
-    yield Row("vllm serve, Llama 1B", ours, "its own warm cache", theirs, 1 / 1.05)
+    yield Row("vllm serve, Llama 1B", ours, "its own warm cache", theirs)
     yield Row("vllm serve, Llama 1B", ours, "a cold start", cold)
