@@ -63,7 +63,7 @@ else:
         return sorted({*globals(), *_HOMES})
 
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CacheMiss",
