@@ -107,7 +107,8 @@ class KernelCache:
                 return self._memory.use(slot)
 
             if isinstance(plan, Plan):
-                loaded, hit = self._obtain(plan, partial(self._open, plan), self.settings.on_miss)
+                on_miss = self.builds.settings.on_miss  # `run --verify` has settings of its own.
+                loaded, hit = self._obtain(plan, partial(self._open, plan), on_miss)
                 record, inputs, path = hit.record, hit.inputs, hit.library.path
                 record_path = self.builds.store.record_path(record)
                 info = CacheInfo(record.key, record.target, record.backend, hit.origin, path)

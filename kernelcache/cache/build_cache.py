@@ -24,7 +24,7 @@ from kernelcache.cache import building, events, journal
 from kernelcache.cache.action import Action, Inputs, Outputs
 from kernelcache.cache.counters import Counters
 from kernelcache.cache.events import Event
-from kernelcache.cache.hit import NEW, Hit, Miss, store_outputs
+from kernelcache.cache.hit import NEW, Hit, Miss, store_outputs, unstorable
 from kernelcache.cache.tagging import Tagging
 from kernelcache.cache.tiers import Tiers
 from kernelcache.errors import CacheMiss, LoadError, StoreError, ToolchainError, Unloadable
@@ -37,11 +37,12 @@ from kernelcache.store.records import LIBRARY
 
 if TYPE_CHECKING:
     from kernelcache.cache.explanations import Explainer
-    from kernelcache.cache.verifier import Verifier
 
 log = logging.getLogger("kernelcache")
 
 T = TypeVar("T")
+Want = Callable[[Hit], bool]
+"""Is offered each variant that fits, and says whether it takes it."""
 
 # How many records one miss reads to find the nearest. The next miss goes on from there.
 _RECORDS_COMPARED = 20_000
@@ -70,12 +71,12 @@ class BuildCache:
         if settings.verbose:
             show_log()
         self.warnings = Warnings()
-        self._verifier: Verifier | None = None
+        self._find, self._keep = self._search, self._store
         if folder := journal.verifying_in():
-            from kernelcache.cache import verifier
+            from kernelcache.cache.verifier import Verifier
 
-            self._verifier = verifier.Verifier(settings, folder, self.warnings)
-            settings = self._verifier.settings
+            verifier = Verifier(settings, folder, self.warnings, self._search, self._store)
+            settings, self._find, self._keep = verifier.settings, verifier.search, verifier.store
         self.settings = settings
         self.tiers = Tiers(settings, self.warnings, self.emit)
         self.store, self.notes = self.tiers.root, self.tiers.notes
@@ -94,43 +95,48 @@ class BuildCache:
         """Emits nothing. Without `download`, a remote entry's files stay where they are."""
         return self.tiers.find(action, download=download)
 
-    def peek(self, action: Action, want: Callable[[Hit], bool]) -> Hit | None:
+    def peek(self, action: Action, want: Want) -> Hit | None:
         """A hit as `claim` finds it, but a miss is no event."""
         started = time.monotonic()
-        forced = self._verifier.instead(action, want) if self._verifier else None
-        if isinstance(found := forced or _search(self.lookup, action, want), Miss):
+        if isinstance(found := self._find(action, want, None), Miss):
             return None
         with self._using(action, found, started):
             return found
 
     @contextmanager
     def claim(
-        self, action: Action, on_miss: str = "build", want: Callable[[Hit], bool] = bool
+        self, action: Action, on_miss: str = "build", want: Want = bool
     ) -> Iterator[Hit | Claim]:
         """Yields a hit, or else a claim. A thread may claim an action again inside its own claim.
 
-        Each variant that fits is offered to `want`. A miss raises CacheMiss if `on_miss` is
-        `error`, and ToolchainError if a tool is missing.
+        A miss raises CacheMiss if `on_miss` is `error`, and ToolchainError if a tool is missing.
         """
-        started, forced = time.monotonic(), None
-        if self._verifier:
-            forced, on_miss = self._verifier.instead(action, want), "build"
-        found = forced or _search(self.tiers.find_locally, action, want)
-        if isinstance(found, Miss):
-            can_build = on_miss != "error" and not action.missing_tool
-            # The remote is asked under the lock, so that ranks share one download.
-            waits = (can_build or self.tiers.remote(action)) and not (action.untracked or forced)
-            with ExitStack() as held:
-                if waits:
-                    with journal.phase("waiting", action.label.backend, action.label.name):
-                        held.enter_context(self.lock(action))
-                if isinstance(found := forced or _search(self.lookup, action, want), Miss):
-                    reason = self._missed(action, found, on_miss, started)
-                    with building.until_end(action.request) if action.counted else nullcontext():
-                        yield Claim(self, action, found, reason)
-                    return
+        started = time.monotonic()
+        with ExitStack() as held:
+            found = self._find(action, want, partial(self._wait, action, on_miss, held))
+            if isinstance(found, Miss):
+                reason = self._missed(action, found, on_miss, started)
+                with building.until_end(action.request) if action.counted else nullcontext():
+                    yield Claim(self, action, found, reason)
+                return
         with self._using(action, found, started):
             yield found
+
+    def _search(self, action: Action, want: Want, wait: Callable[[], None] | None) -> Hit | Miss:
+        """With `wait`, a miss on this machine calls it, and then looks everywhere."""
+        if action.untracked:
+            return unstorable(action.untracked)
+        if wait:
+            if isinstance(found := _first_wanted(self.tiers.find_locally, action, want), Hit):
+                return found
+            wait()
+        return _first_wanted(self.lookup, action, want)
+
+    def _wait(self, action: Action, on_miss: str, held: ExitStack) -> None:
+        # The remote is asked under the lock too, so that ranks share one download.
+        if (on_miss != "error" and not action.missing_tool) or self.tiers.remote(action):
+            with journal.phase("waiting", action.label.backend, action.label.name):
+                held.enter_context(self.lock(action))
 
     @contextmanager
     def _using(self, action: Action, hit: Hit, started: float) -> Iterator[None]:
@@ -173,21 +179,23 @@ class BuildCache:
                         raise
                     refusal = error if isinstance(error, Unloadable) else refusal
                     action.refused[found.record.files[LIBRARY].name] = str(error)
-            with suppress(Damaged):
-                return use(hit)
-            why = "it was removed as soon as it was stored"
-            return use(self.put_aside(action, outputs, hit.record.seconds, why))
+            return self.use_built(action, outputs, hit, use)
 
     def put(self, action: Action, outputs: Outputs, seconds: float, reason: str = "") -> Hit:
         """Store a build's outputs. If the root cannot take them, the hit's `problem` says why."""
         hit, ended = None, time.time()
         try:
-            hit = self._store(action, outputs, seconds)
-            if self._verifier:
-                self._verifier.check(action, hit)
+            hit = self._keep(action, outputs, seconds)
             return hit
         finally:
             self.built(action, seconds, hit, reason=reason, ended=ended)
+
+    def use_built(self, action: Action, outputs: Outputs, hit: Hit, use: Callable[[Hit], T]) -> T:
+        """What `use` makes of the hit that `put` gave; or of a copy, if that is evicted already."""
+        with suppress(Damaged):
+            return use(hit)
+        why = "it was removed as soon as it was stored"
+        return use(self._put_aside(action, outputs, hit.record.seconds, why))
 
     def built(self, action: Action, seconds: float, hit: Hit | None = None, **more: Any) -> None:
         """Tell of a build that has ended. `put` does so itself."""
@@ -209,15 +217,15 @@ class BuildCache:
 
         self.remember_untracked(action, untracked := action.untracked or outputs.inputs.untracked)
         if why := untracked or self.tiers.distrust(self.store):
-            return self.put_aside(action, outputs, seconds, why)
+            return self._put_aside(action, outputs, seconds, why)
         try:
             self.flush()
             hit = store_outputs(self.store, action, outputs, seconds, self.settings.max_size)
             eviction.commit(self.store, hit.record, self.settings.max_size)
         except StoreError as error:
-            return self.put_aside(action, outputs, seconds, str(error))
+            return self._put_aside(action, outputs, seconds, str(error))
         except OSError as error:
-            return self.put_aside(action, outputs, seconds, self.store.unwritable(error))
+            return self._put_aside(action, outputs, seconds, self.store.unwritable(error))
         self.stamps.save()
         if self.settings.remote_upload and (remote := self.tiers.remote(action)):
             remote.offer(hit.store, hit.record)
@@ -255,7 +263,11 @@ class BuildCache:
 
     def reason(self, action: Action, miss: Miss, limit: int | None = _RECORDS_COMPARED) -> str:
         """The fullest account of a miss, for which up to `limit` records are read."""
-        return self._explainer.reason(action, miss, limit)
+        return self._explainer.reason(action, self._unstorable(action) or miss, limit)
+
+    def _unstorable(self, action: Action) -> Miss | None:
+        why = action.untracked or self.notes.read("untracked", action.request)
+        return unstorable(why) if why else None
 
     @cached_property
     def _explainer(self) -> "Explainer":
@@ -265,13 +277,12 @@ class BuildCache:
 
     def _missed(self, action: Action, miss: Miss, on_miss: str, started: float) -> str:
         """Returns the reason. Raises if `on_miss` forbids a build, or a tool for it is absent."""
-        label, tool, reason = action.label, action.missing_tool, miss.reason
+        miss = self._unstorable(action) or miss
+        label, tool, (cause, reason) = action.label, action.missing_tool, miss
         logged = log.isEnabledFor(events.level_of("miss", action.kind, on_miss))
         reported = action.kind in ("kernel", "support") and journal.paths()
         if on_miss == "error" or tool or logged or reported:  # The full reason takes time.
-            reason = self.reason(action, miss)
-        untracked = action.kind == "kernel" and self.notes.read("untracked", action.request)
-        cause = "untracked" if untracked else miss.category
+            reason = self._explainer.reason(action, miss, _RECORDS_COMPARED)
         self._emit("miss", action, cause=cause, reason=reason, seconds=time.monotonic() - started)
         message = f"{label.name} ({label.target}) is not cached: {reason}"
         if on_miss == "error":
@@ -319,7 +330,7 @@ class BuildCache:
             sweep_abandoned()
         return cleanup.enter_context(Scratch()).path
 
-    def put_aside(self, action: Action, outputs: Outputs, seconds: float, why: str) -> Hit:
+    def _put_aside(self, action: Action, outputs: Outputs, seconds: float, why: str) -> Hit:
         """Keep a build's files outside the root, until exit."""
         # A step's files are needed only while its build folder lasts, and can be huge.
         beside = outputs.library.path.with_name("kc.unstored")
@@ -332,11 +343,7 @@ class BuildCache:
         return hit
 
 
-def _search(
-    find: Callable[[Action], Hit | Miss], action: Action, want: Callable[[Hit], bool]
-) -> Hit | Miss:
-    if action.untracked:
-        return Miss("untracked", f"it cannot be stored: {action.untracked}")
+def _first_wanted(find: Callable[[Action], Hit | Miss], action: Action, want: Want) -> Hit | Miss:
     while isinstance(found := find(action), Hit) and not want(found):
         action.passed_over.add(found.record.key)
     return found

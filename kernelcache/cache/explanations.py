@@ -47,8 +47,8 @@ class Explainer:
         self._started = time.time()
 
     def reason(self, action: Action, miss: Miss, limit: int | None) -> str:
-        if untracked := action.untracked or self._tiers.notes.read("untracked", action.request):
-            return f"it cannot be stored: {untracked}"
+        if miss.category == "untracked":
+            return miss.reason
         reasons = [miss.reason]
         if miss == NEW:
             reasons = self._why_new(action, limit)

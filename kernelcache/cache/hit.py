@@ -30,6 +30,10 @@ class Miss(NamedTuple):
 NEW = Miss("new", "not built before")
 
 
+def unstorable(why: str) -> Miss:
+    return Miss("untracked", f"it cannot be stored: {why}")
+
+
 @dataclass(eq=False, repr=False)
 class Hit:
     """An entry whose files were whole a moment ago. An eviction can take them at any time."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from kernelcache.base.hashes import Key, digest
 from kernelcache.base.messages import Warnings
 from kernelcache.cache import journal
-from kernelcache.cache.action import VARIANT, Action
+from kernelcache.cache.action import VARIANT, Action, Outputs
 from kernelcache.cache.comparison import DIFFERS, UNCOMPARED, Verdict, compare
 from kernelcache.cache.events import Event
 from kernelcache.cache.hit import NEW, Hit, Miss
@@ -28,7 +28,17 @@ _AGAIN = Miss("untracked", "--verify compiles it again")
 
 
 class Verifier:
-    def __init__(self, real: Settings, folder: Path, warnings: Warnings) -> None:
+    """Wraps the `search` and the `store` of the cache that the process works in."""
+
+    def __init__(
+        self,
+        real: Settings,
+        folder: Path,
+        warnings: Warnings,
+        search: Callable[..., Hit | Miss],
+        store: Callable[[Action, Outputs, float], Hit],
+    ) -> None:
+        self._search, self._store = search, store
         folder /= digest({"root": os.path.realpath(real.root)})[:16]
         private = replace(real, tag=None, remote_upload=False, on_miss="build")
         self.settings = replace(private, root=folder / "built", layers=(), remote=None)
@@ -37,10 +47,11 @@ class Verifier:
         self._stored = Tiers(reading, warnings, journal.write)
         self._turned_down: set[Key] = set()
 
-    def instead(self, action: Action, want: Callable[[Hit], bool]) -> Hit | Miss | None:
-        """What a look-up gives. None leaves that to the cache that the process works in."""
+    def search(
+        self, action: Action, want: Callable[[Hit], bool], wait: Callable[[], None] | None
+    ) -> Hit | Miss:
         if action.kind == "step" or action.untracked or action.check.is_done:
-            return None
+            return self._search(action, want, wait)
         miss = NEW
         for found in self._fitting(action):
             if isinstance(found, Miss):
@@ -59,16 +70,18 @@ class Verifier:
             else:
                 self._turned_down.add(found.record.key)
         # A kernel compiles each time, since two uses of one key in a run may differ as well.
-        return miss if action.kind == "kernel" else None
+        return miss if action.kind == "kernel" else self._search(action, want, wait)
 
-    def check(self, action: Action, built: Hit) -> None:
+    def store(self, action: Action, outputs: Outputs, seconds: float) -> Hit:
+        built = self._store(action, outputs, seconds)
         if action.kind == "step":
-            return
+            return built
         action.check.is_done = True
         fitting = (found for found in self._fitting(action) if isinstance(found, Hit))
         hits = [hit for hit in fitting if hit.record.key not in self._turned_down]
         if stored := min(hits, key=lambda hit: hit.record.abi != built.record.abi, default=None):
             self._tell(action, stored, self._verdict(action, stored, built))
+        return built
 
     def _fitting(self, action: Action) -> Iterator[Hit | Miss]:
         """Each stored variant that fits, and then the miss."""

@@ -160,7 +160,7 @@ def library_path(spec: KernelSpec, known: Path | None = None) -> Path:
     cache = current_cache()
     plan, builds = cache.plan(spec), cache.builds
     assert isinstance(plan, Plan)
-    on_miss = "build" if known else cache.settings.on_miss
+    on_miss = "build" if known else builds.settings.on_miss
     return builds.get_or_build(plan, plan.build, builds.usable, on_miss).library.path
 
 

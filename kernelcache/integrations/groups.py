@@ -193,10 +193,10 @@ class FileGroup:
                 outputs = Outputs(library, self._inputs(inputs))
                 seconds = time.monotonic() - started if missed else 0
                 hit = builds.put(action, outputs, seconds, reason)
-                with suppress(Damaged):
-                    return named(hit, builds.paths(hit, held=self._open_claims > 0))
-                hit = builds.put_aside(action, outputs, seconds, "it was removed at once")
-                return named(hit, builds.paths(hit, held=False))
+                held = self._open_claims > 0
+                return builds.use_built(
+                    action, outputs, hit, lambda hit: named(hit, builds.paths(hit, held=held))
+                )
         except StoreError as error:
             builds.warnings.once(label.backend, f"{self.name} was built but not stored: {error}")
             raise
