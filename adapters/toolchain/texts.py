@@ -8,22 +8,25 @@ from kernelcache.errors import SpecError
 
 # Generated kernels reach a few megabytes; past this, a wrong file has been named.
 MAX_SOURCE_BYTES = 64 * 1024**2
+_UTF16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")
 
 
 def read_text(path: str | Path) -> str:
-    """A source file as editors save it. Bytes that are not UTF-8 survive as surrogates."""
+    """A source file, with its lines ended wherever a compiler ends them. Raises SpecError.
+
+    Bytes that are not UTF-8 survive as surrogates.
+    """
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
             raise SpecError(f"source {path} is not a regular file")
         _check_size(status.st_size)
-        with open(path, "rb") as file:
-            data = file.read()
+        text = Path(path).read_text(encoding="utf-8", errors="surrogateescape")
     except (OSError, ValueError) as error:
         raise SpecError(f"cannot read source {path}: {getattr(error, 'strerror', error)}") from None
-    if data.startswith((b"\xff\xfe", b"\xfe\xff")) or b"\0" in data[:4]:  # Compilers refuse it too.
+    if text.startswith(_UTF16_MARKS) or "\0" in text[:4]:  # Compilers refuse it too.
         raise SpecError(f"source {path} is not UTF-8 text; save it with the encoding UTF-8")
-    return clean_text(data.decode("utf-8", "surrogateescape"))
+    return clean_text(text)
 
 
 def clean_text(text: str) -> str:

@@ -109,8 +109,9 @@ def test_a_bom_and_crlf_make_no_difference(cache, tmp_path):
     text = "#define VALUE \\\n  7\nint f() { return VALUE; }\n"
     spec = kc.KernelSpec(write(tmp_path / "k.cpp", text), functions=["f"], backend="ctypes")
     key = cache.build(spec).key
-    spec.source.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    assert cache.load(spec).f() == 7 and cache.load(spec).cache_info.key == key
+    for end in ("\r\n", "\r"):
+        spec.source.write_bytes(text.replace("\n", end).encode("utf-8-sig"))
+        assert cache.load(spec).f() == 7 and cache.load(spec).cache_info.key == key
     spec.source.write_bytes(text.encode("utf-16"))
     with pytest.raises(kc.SpecError, match="not UTF-8"):
         cache.load(spec)
