@@ -28,6 +28,8 @@ from kernelcache.errors import SpecError
 
 _TEXT_ROLES = (Role.DEFINE, Role.UNDEFINE, Role.LIBRARY, Role.NAME)
 _FORWARDED_LISTS = ("-Wl,", "-Wp,", "-Wa,", "-Xcompiler=", "-Xcompiler,", "-Xlinker=", "-Xlinker,")
+# Inside `-Wp,`, even -MD and -MMD take the depfile's name.
+_DEPFILE_IN_LIST = r",-M(?:M?D|[FTQ]),[^,]*|,-M[^,]*"
 _SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".s", ".S")
 SHARED_LIBRARY = r".*\.(so(\.\d+)*|dylib)"
 # Each of these starts a flag that makes a compiler read files which it does not report.
@@ -105,8 +107,9 @@ class _Rewriter:
             elif role is Role.DEPFILE and word in WITH_VALUE:
                 next(remaining, None)
             elif start := _start_of_list(word):
-                if not word.startswith("-Wp,-M"):
-                    rewritten.append(start + self._list(word[len(start) :], True))
+                kept = re.sub(_DEPFILE_IN_LIST, "", word) if start == "-Wp," else word
+                if kept != "-Wp":
+                    rewritten.append(start + self._list(kept[len(start) :], True))
             elif word and role is not Role.DEPFILE:
                 rewritten.append(self._word(word))
         return rewritten

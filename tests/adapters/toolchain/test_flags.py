@@ -63,6 +63,11 @@ def test_paths_become_roots(tmp_path):
     assert with_folders(flags.compile[2], flags.roots) == f"{tmp_path}/h/a.h"
 
 
+def test_only_the_depfile_is_taken_out_of_a_preprocessor_list():
+    given = ["-Wp,-MD,x.d", "-Wp,-MMD,x.d,-DA,-MP", "-Wp,-DB,-MT,x.o", "-Wl,-Map,x.map"]
+    assert read_flags(given, [], Watch(), "/").compile == ["-Wp,-DA", "-Wp,-DB", given[-1]]
+
+
 @pytest.mark.parametrize(("flag", "message"), [("-o", "chooses the output"), ("a.cc", "source")])
 def test_refused_flags(flag, message):
     with pytest.raises(kc.SpecError, match=message):
