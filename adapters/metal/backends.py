@@ -155,7 +155,10 @@ class _Stored(_Metal):
             recipe = Recipe(
                 context, whole, plan, [] if unit.payload else [self._xcrun], options.flags
             )
-            return build_part(recipe, options, dialect, unit, source, folder)
+            built = build_part(recipe, options, dialect, unit, source, folder)
+            if not unit.payload and find_xcrun(self.context).identity != self._xcrun.identity:
+                built.inputs.untracked = "Xcode changed while the program ran; start it again"
+            return built
 
         steps = [
             Step(

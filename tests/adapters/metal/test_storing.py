@@ -109,6 +109,15 @@ def test_an_update_rebuilds_if_it_changes_the_compiler(doubles, xcode, change, r
     assert len(xcode.compiles) == 1 + rebuilds
 
 
+def test_a_build_by_an_updated_xcode_is_not_stored_as_the_old_ones(doubles, xcode):
+    cache, spec = kc.KernelCache(), kc.KernelSpec(FILL, target="metal", backend="metallib")
+    cache.build(spec)
+    xcode.install(metal="32024.1")
+    with pytest.raises(kc.StoreError, match="Xcode changed"):
+        cache.build(spec.replace(defines={"N": 1}))
+    assert len(cache.entries()) == 1
+
+
 def test_an_entry_of_the_first_recipe_runs_with_no_compiler(doubles, direct, monkeypatch):
     def first_format(signature):
         data = dataclasses.asdict(signature)
