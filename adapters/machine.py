@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 
-from kernelcache.adapters import platforms
+from kernelcache.adapters import platforms, targets
+from kernelcache.adapters.platforms import Target
 from kernelcache.base import host
 from kernelcache.base.messages import suggest
 from kernelcache.base.stamps import Watch
@@ -48,14 +49,15 @@ def needs_of_files(
     An entry that was stored without one of the facts in `more` does not assume it. A fact whose
     value is None is unknown here, and any value fits.
     """
-    found = needs(native=native)
-    archs = _architectures(target)
-    gpu = {"gpu": device} if isinstance(device, str) else this_machine(*["gpu"] * device)
+    resolved = _resolved(target)
+    found = needs(native=native or str(resolved) == "cpu:native")
+    archs = _architectures(resolved)
+    gpu = {"gpu": device} if isinstance(device, str) else this_machine("gpu") if device else {}
     found.assume(**archs, **gpu, **{name: fact for name, fact in more.items() if fact is not None})
     found.compatible = {
         **found.compatible,
-        **{name: _anything if fact is None else _nothing for name, fact in more.items()},
-        "arch": _nothing if archs else _anything,  # Either side may name none.
+        **{name: _anything if fact is None else _unstated for name, fact in more.items()},
+        "arch": _unstated if archs else _anything,  # Either side may name none.
     }
     return found
 
@@ -67,19 +69,26 @@ def needs_like(record: Record) -> Needs:
     return found
 
 
-def _architectures(target: str) -> dict[str, str]:
+def _resolved(text: str) -> Target:
+    """With the GPU's architecture in place of `native`. A target that names none is left so."""
     try:
-        parsed = platforms.parse_target(target)
+        target = targets.parse(text)
     except SpecError:  # A framework's own label.
+        return Target(text)
+    return platforms.find(target.kind).resolve(target, Watch()) if target.archs else target
+
+
+def _architectures(target: Target) -> dict[str, str]:
+    if not target.archs:
         return {}
-    if parsed.archs:  # Of these, only `native` is left to the machine.
-        target = str(platforms.find(parsed.kind).resolve(parsed, Watch()))
-    return platforms.architecture_abi(target)[0]
+    platform = platforms.find(target.kind)
+    # For a kind that no platform knows, such as `hip`, only equal architectures fit.
+    return platform.abi(target)[0] if platform.backends else {"arch": ",".join(target.archs)}
 
 
 def _anything(built: str) -> bool:
     return True
 
 
-def _nothing(built: str) -> bool:
+def _unstated(built: str) -> bool:
     return not built

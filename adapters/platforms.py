@@ -14,7 +14,6 @@ from kernelcache import adapters
 from kernelcache.base.capacity import GIB
 from kernelcache.base.stamps import Watch
 from kernelcache.cache.action import Label
-from kernelcache.errors import SpecError
 from kernelcache.store.records import Record
 
 Abi: TypeAlias = tuple[dict[str, str], dict[str, Callable[[str], bool]]]
@@ -126,35 +125,6 @@ def _class_of(kind: str) -> type[Platform]:
     name = f"{adapters.__name__}.{kind}.platform:PLATFORM"
     found: type[Platform] = import_object(name) if _is_installed(kind) else Platform
     return found
-
-
-@lru_cache
-def parse_target(text: str) -> Target:
-    """Read a target. An unknown kind is no error here, since adapters can add kinds."""
-    text = text.strip().lower()
-    if not backends_of(text.partition(":")[0]):
-        text = next(filter(None, (platform.respell(text) for platform in installed())), text)
-    kind, _, rest = text.partition(":")
-    if rest.isdecimal():
-        return Target(kind, device=int(rest))
-    return Target(kind, find(kind).read_archs(rest) if rest else ())
-
-
-def architecture_abi(target: str) -> Abi:
-    """The `abi` and `compatible` entries for the GPU architectures that `target` names.
-
-    An entry is compatible if it runs on each of them. One with no `arch` in its ABI is not.
-    Both are empty for a target that names no architecture, or that cannot be read.
-    """
-    try:
-        parsed = parse_target(target)
-    except SpecError:
-        return {}, {}
-    if not parsed.archs:
-        return {}, {}
-    platform = find(parsed.kind)
-    # For a kind that no platform knows, such as `hip`, only equal architectures fit.
-    return platform.abi(parsed) if platform.backends else ({"arch": ",".join(parsed.archs)}, {})
 
 
 def expected_memory(label: Label) -> int:

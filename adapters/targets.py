@@ -1,11 +1,22 @@
-"""Which target a spec asks for."""
+"""Reading a target, and choosing one for a spec that names none."""
 
 from functools import lru_cache
 
 from kernelcache.adapters import DEFAULT_KIND, platforms
+from kernelcache.adapters.platforms import Target
 from kernelcache.spec import KernelSpec
 
-parse = platforms.parse_target
+
+@lru_cache
+def parse(text: str) -> Target:
+    """Read a target. An unknown kind is no error here, since adapters can add kinds."""
+    text = text.strip().lower()
+    if not platforms.backends_of(text.partition(":")[0]):
+        text = next(filter(None, (each.respell(text) for each in platforms.installed())), text)
+    kind, _, rest = text.partition(":")
+    if rest.isdecimal():
+        return Target(kind, device=int(rest))
+    return Target(kind, platforms.find(kind).read_archs(rest) if rest else ())
 
 
 def examples() -> str:

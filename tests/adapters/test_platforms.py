@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from kernelcache.adapters import platforms, targets
+from kernelcache.adapters import machine, platforms, targets
 from kernelcache.adapters.cuda.architectures import from_dotted, from_flag
 from kernelcache.base.versions import parse_version
 from tests.support import run_python, write
@@ -94,13 +94,20 @@ def test_spellings(text, target, device):
 
 
 def test_architectures_as_abi():
-    abi, compatible = platforms.architecture_abi("cuda:sm_86")
+    abi, compatible = platforms.find("cuda").abi(targets.parse("cuda:sm_86"))
     built = ["sm_80", "sm_89", "compute_75", "sm_75,sm_86", "sm_90", "later_1", ""]
     assert abi == {"arch": "sm_86"}
     assert list(filter(compatible["arch"], built)) == ["sm_80", "compute_75", "sm_75,sm_86"]
-    for target in ("cpu", "cpu:native", "cuda", "cuda:1", "cuda:odd", "metal", "hip", "hip:0"):
-        assert platforms.architecture_abi(target) == ({}, {})
-    assert platforms.architecture_abi("hip:gfx942") == ({"arch": "gfx942"}, {})
+
+
+def test_what_a_frameworks_target_assumes_of_the_machine():
+    def assumed(target):
+        return dict(machine.needs_of_files(target).abi.items() - machine.needs().abi.items())
+
+    for target in ("cpu", "cuda", "cuda:1", "cuda:odd", "metal", "hip", "hip:0"):
+        assert assumed(target) == {}
+    assert assumed("cpu:native") == machine.this_machine("cpu")
+    assert [assumed("sm_86"), assumed("hip:gfx942")] == [{"arch": "sm_86"}, {"arch": "gfx942"}]
 
 
 def test_other_tools_names_for_architectures():
