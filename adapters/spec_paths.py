@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from kernelcache.adapters import platforms
+from kernelcache.adapters import platforms, targets
 from kernelcache.adapters.toolchain.flags import Flags, read_flags
 from kernelcache.adapters.toolchain.roots import with_folders
 from kernelcache.base.stamps import Watch
@@ -15,10 +15,15 @@ def split_flags(spec: KernelSpec, base: str) -> Flags:
 
     Raises SpecError. Another party's adapter keys its flags as written, so those stay as they are.
     """
-    name = spec.backend.strip().lower()
-    if name != "auto" and not any(name in each.backends for each in platforms.installed()):
-        return Flags(list(spec.flags), list(spec.link_flags))
-    return read_flags(spec.flags, spec.link_flags, Watch(), base)
+    if _is_built_in(spec):
+        return read_flags(spec.flags, spec.link_flags, Watch(), base)
+    return Flags(list(spec.flags), list(spec.link_flags))
+
+
+def _is_built_in(spec: KernelSpec) -> bool:
+    if (name := spec.backend.strip().lower()) != "auto":
+        return any(name in each.backends for each in platforms.installed())
+    return not spec.target or bool(platforms.backends_of(targets.parse(spec.target).kind))
 
 
 def moved(spec: KernelSpec, flags: Flags, move: Callable[[str], str]) -> KernelSpec:

@@ -3,6 +3,7 @@
 import pytest
 
 import kernelcache as kc
+from kernelcache.adapters.spec_paths import moved, split_flags
 from tests.support import (
     REPOSITORY,
     BytesAdapter,
@@ -49,6 +50,11 @@ def test_an_in_process_adapter_touches_no_disk_and_others_still_do(root, caplog)
         cache.build(spec)
     assert not root.exists() and not caplog.records
     assert cache.build(value_spec(1)).backend == "ctypes" and len(cache.entries()) == 1
+
+
+def test_an_adapters_flags_travel_as_written():
+    spec = kc.KernelSpec("7", target="abacus", flags=["-Inear", "-o", "x"])
+    assert moved(spec, split_flags(spec, "/"), str) == spec
 
 
 def test_auto_comes_from_the_table(root):
