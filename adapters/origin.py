@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from kernelcache.adapters import platforms
 from kernelcache.adapters.interface import Request
 from kernelcache.spec import KernelSpec, Source
 
@@ -22,7 +23,7 @@ class Origin:
         """
         from pickle import PicklingError
 
-        from kernelcache.adapters import platforms, spec_paths
+        from kernelcache.adapters import spec_paths
 
         request = self.request
         spec, units, label = request.spec, request.units, request.label

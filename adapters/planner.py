@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from kernelcache.adapters import platforms, targets
 from kernelcache.adapters.external import External, check_adapter
-from kernelcache.adapters.interface import Adapter as Adapter
-from kernelcache.adapters.interface import Backend, Context, MemoryPlan, Plan, Request
+from kernelcache.adapters.interface import Adapter, Backend, Context, MemoryPlan, Plan, Request
 from kernelcache.adapters.sources import Hook, apply_hook, read_units
 from kernelcache.base.forks import KeyedLocks
 from kernelcache.base.host import working_folder
@@ -38,17 +37,20 @@ class Planner:
         """Entry points that failed to load, by name."""
         self._backends: dict[tuple[str, str], Backend] = {}
         self._making = KeyedLocks()
-        self._lacked_tool = False
+        self._tools_are_stale = False
 
     def look_again(self) -> None:
         """Have the next request find its tools anew, by the variables as they are then."""
-        self._lacked_tool = True
+        self._tools_are_stale = True
 
     def plan(self, spec: KernelSpec, watch: Watch, kind: str = "kernel") -> Plan | MemoryPlan:
         return self.finish(self.request(spec, watch, kind))
 
     def request(self, spec: KernelSpec, watch: Watch, kind: str = "kernel") -> Request:
-        """Read all that depends on the caller: its current device and folder, and the sources."""
+        """Read all that depends on the caller: its current device and folder, and the sources.
+
+        `kind` is the label's, and not the target's.
+        """
         if not isinstance(spec, KernelSpec):
             raise SpecError(f"expected a KernelSpec, not {type(spec).__name__}; wrap it in one")
         target = targets.parse(spec.target or targets.kind_by_suffix(spec))
@@ -70,9 +72,9 @@ class Planner:
         return self.backend(request.target.kind, label.backend).plan(request)
 
     def backend(self, kind: str, name: str) -> Backend:
-        if self._lacked_tool:
+        if self._tools_are_stale:
             self.context = replace(self.context, environ={**os.environ, "PWD": working_folder()})
-            self._backends, self._lacked_tool = {}, False
+            self._backends, self._tools_are_stale = {}, False
         backends = self._backends
         if (pair := (kind, name)) not in backends:
             with self._making.hold(pair):

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from kernelcache.adapters.targets import kind_of_file
-from kernelcache.adapters.toolchain.texts import clean_text
-from kernelcache.adapters.toolchain.texts import read_text as read_text
+from kernelcache.adapters.toolchain.texts import clean_text, read_text
 from kernelcache.base.hashes import to_bytes
 from kernelcache.base.stamps import Watch
 from kernelcache.errors import SpecError

@@ -17,9 +17,9 @@ import kernelcache.adapters.backends.tvm
 import kernelcache.adapters.cpu.platform  # noqa: F401
 from kernelcache.adapters import targets
 from kernelcache.adapters.calls import tokens
-from kernelcache.adapters.interface import Context, Loaded, MemoryPlan, Plan, Request
+from kernelcache.adapters.interface import Adapter, Context, Loaded, MemoryPlan, Plan, Request
 from kernelcache.adapters.origin import Origin
-from kernelcache.adapters.planner import Adapter, Planner
+from kernelcache.adapters.planner import Planner
 from kernelcache.adapters.sources import Hook
 from kernelcache.adapters.steps import Steps
 from kernelcache.base.forks import KeyedLocks

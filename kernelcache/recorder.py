@@ -18,9 +18,9 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from kernelcache.adapters.sources import read_text
 from kernelcache.adapters.spec_paths import split_flags
 from kernelcache.adapters.toolchain.flags import Flags
+from kernelcache.adapters.toolchain.texts import read_text
 from kernelcache.base.forks import KeyedLocks
 from kernelcache.base.messages import Warnings
 from kernelcache.base.text import from_utf8

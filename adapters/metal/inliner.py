@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from kernelcache.adapters.metal.expressions import evaluate
 from kernelcache.adapters.metal.options import Options
 from kernelcache.adapters.metal.preprocessor import DEFINED, NOT_INLINED, Branch, Conditions
-from kernelcache.adapters.sources import Unit, read_text
+from kernelcache.adapters.sources import Unit
 from kernelcache.adapters.toolchain import lexer
 from kernelcache.adapters.toolchain.directives import Lookup, as_lookup
 from kernelcache.adapters.toolchain.input_recorder import FileId, InputRecorder, Place, parent
+from kernelcache.adapters.toolchain.texts import read_text
 
 _PROBE = re.compile(rf"__has_include\s*+\(\s*+({lexer.HEADER_NAME})\s*+\)")
 _GUARD = re.compile(

@@ -30,14 +30,14 @@ def own_roots(environ: Mapping[str, str]) -> dict[str, str]:
     for name in filter(environ.get, _NAMING_FOLDERS.split()):
         with suppress(ToolchainError):  # A build says so.
             for index, folder in enumerate(values(parse(_words(environ, name)), *FOLDERS)):
-                real = os.path.realpath(os.path.join(environ.get("PWD", ""), folder))
+                real = _real_path(environ, folder)
                 if os.path.isdir(real) and not real.startswith(tuple(installed)):
                     roots[f"{name.lower()}{index}"] = real
     return roots
 
 
 def announced_roots(environ: Mapping[str, str], searched: Iterable[str]) -> dict[str, str]:
-    """Those that exist, but for the ones in `searched`: naming those again would reorder them."""
+    """The folders to search, but for those in `searched`: naming one again would reorder it."""
 
     def named(variables: str, *roles: Role) -> list[str]:
         arguments = parse(word for name in variables.split() for word in _words(environ, name))
@@ -54,11 +54,15 @@ def announced_roots(environ: Mapping[str, str], searched: Iterable[str]) -> dict
     roots: dict[str, str] = {}
     seen = set(searched)
     for kind, listed in kinds.items():
-        real = (os.path.realpath(os.path.join(environ.get("PWD", ""), name)) for name in listed)
-        new = [folder for folder in dict.fromkeys(real) if os.path.isdir(folder)]
-        roots |= {kind.at(i): folder for i, folder in enumerate(f for f in new if f not in seen)}
+        real = dict.fromkeys(_real_path(environ, name) for name in listed)
+        new = [folder for folder in real if os.path.isdir(folder) and folder not in seen]
+        roots |= {kind.at(index): folder for index, folder in enumerate(new)}
         seen.update(new)
     return roots
+
+
+def _real_path(environ: Mapping[str, str], name: str) -> str:
+    return os.path.realpath(os.path.join(environ.get("PWD", ""), name))
 
 
 def _words(environ: Mapping[str, str], name: str) -> list[str]:

@@ -13,6 +13,12 @@ _PIECE = rf"\s*+(?:u8)?(?P<literal>{lexer.RAW_STRING}|{lexer.STRING})"
 _ESCAPE = r"\\(?:([0-7]{1,3})|(?:x|u00|U000000)([0-9a-fA-F]{1,2})|(.))"
 # The assembler's own macros can complete the name too, as in `.inc\suffix`.
 _DIRECTIVE = r"(?i)\.inc(?:bin|lude)\b|\.(?:i|in|inc|incbi?|incl|inclu|includ)?\\[a-z_(]"
+_SPELLED_OUT = r"""(?i)\.inc(?:bin\b|(?<=["\s;n]\.inc)lude[ \t]*\\?")"""
+
+
+def spells_a_read(text: str) -> bool:
+    """Whether a header or source has `.incbin` or `.include` before any macro is expanded."""
+    return re.search(_SPELLED_OUT, text) is not None
 
 
 def may_read_a_file(text: str, *, users: bool) -> bool:

@@ -30,7 +30,6 @@ _FEW_NAMES = 64
 _MAX_REMEMBERED_CHARACTERS = 256 * 1024
 _PROBES = ("__has_include", "__has_include_next", "__has_embed")
 _CLOCK = re.compile(r"\b__(?:DATE|TIME|TIMESTAMP)__\b")
-_ASSEMBLER_READ = re.compile(r"""(?i)\.inc(?:bin\b|(?<=["\s;n]\.inc)lude[ \t]*\\?")""")
 
 
 class Lookup(NamedTuple):
@@ -92,9 +91,7 @@ class Directives:
         """What in the text makes its build depend on something that no compiler reports."""
         if "__" in self.text and (match := _CLOCK.search(self.text)):
             return f"uses {match[0]}, which differs on every build"
-        if _ASSEMBLER_READ.search(self.text):
-            return assembler.READS_A_FILE
-        return None
+        return assembler.READS_A_FILE if assembler.spells_a_read(self.text) else None
 
 
 def probe_names(files: Sequence[Directives]) -> set[str]:

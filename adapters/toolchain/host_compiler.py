@@ -19,7 +19,7 @@ def find_host_compiler(context: ToolContext, chosen: str = "", origin: str = "CX
         try:
             words = [chosen] if is_path else shlex.split(chosen)
         except ValueError as error:
-            raise ToolchainError(f"cannot split CXX={chosen!r}: {error}") from None
+            raise ToolchainError(f"cannot split {origin}={chosen!r}: {error}") from None
         if not (found := search(words[0], environ)):
             raise ToolchainError(
                 f"the compiler {words[0]!r} (from {origin}) was not found; {advice}"

@@ -10,8 +10,8 @@ from typing import Any
 
 from kernelcache.adapters.backends.torch_extension import NAME
 from kernelcache.adapters.cuda.architectures import from_dotted
-from kernelcache.adapters.sources import read_text
 from kernelcache.adapters.toolchain.arguments import optimizes
+from kernelcache.adapters.toolchain.texts import read_text
 from kernelcache.compat import shared, torch_folders, views
 from kernelcache.compat.shared import NotCached, as_list, drop_in, shell_words
 from kernelcache.errors import LoadError
