@@ -70,7 +70,7 @@ class Recorder:
                 fcntl.flock(file, fcntl.LOCK_EX)
             try:
                 torn = self._catch_up(file.fileno())
-                if sha256(line).digest() not in self._lines:
+                if sha256(line.rstrip()).digest() not in self._lines:
                     unwritten = b"\n" * torn + line
                     while unwritten:
                         unwritten = unwritten[file.write(unwritten) :]
@@ -89,10 +89,10 @@ class Recorder:
             with open(descriptor, "rb", closefd=False) as file:
                 file.seek(offset)
                 for last in file:
-                    if last.removeprefix(codecs.BOM_UTF8).strip():
-                        if not (self._lines or _is_recorded(last)):
+                    if text := last.removeprefix(codecs.BOM_UTF8).strip():
+                        if not (self._lines or _is_recorded(text)):
                             raise OSError(errno.EEXIST, "it holds something other than a recording")
-                        self._lines.add(sha256(last).digest())
+                        self._lines.add(sha256(text).digest())
                     offset += len(last) if last.endswith(b"\n") else 0
         self._read_so_far = (status.st_ino, offset)
         return not last.endswith(b"\n")
@@ -103,7 +103,7 @@ def _is_recorded(line: bytes) -> bool:
     try:
         fields = json.loads(from_utf8(line))
     except (ValueError, RecursionError):
-        return line.rstrip() != b"{" and _START.startswith(line.rstrip()[: len(_START)])
+        return line != b"{" and _START.startswith(line[: len(_START)])
     return isinstance(fields, dict) and {"cwd", "source"} <= fields.keys()
 
 

@@ -90,7 +90,10 @@ def read_manifest(path: Path) -> list[Job]:
     except (ValueError, RecursionError) as error:
         raise SpecError(f"{path} is not valid TOML: {error}") from None
     if (version := document.pop("format", FORMAT)) != FORMAT:
-        raise SpecError(f"{path} has format {version!r}, not {FORMAT}; upgrade kernelcache")
+        raise SpecError(
+            f"{path} has format {version!r}, not the number {FORMAT}; "
+            "correct it, or upgrade kernelcache"
+        )
     if unknown := sorted(document.keys() - {"kernel"}):
         raise SpecError(
             f"{path}: unknown name {unknown[0]!r}{suggest(unknown[0], ['kernel', 'format'])}; "

@@ -102,8 +102,14 @@ def _parse(raw: str, where: str) -> _Line | None:
             if error.pos == len(raw) or error.msg.startswith("Unterminated") or in_escape:
                 return None
         raise SpecError(f"{where} is not JSON; remove it, or record again") from None
-    if isinstance(value, dict) and (version := value.get("format", FORMAT)) != FORMAT:
-        raise SpecError(f"{where} has format {version!r}, not {FORMAT}; upgrade kernelcache")
+    if isinstance(value, dict):
+        # Unknown fields are ignored, so `Defines` would otherwise build another kernel.
+        value = {name.lower(): field for name, field in value.items()}
+        if (version := value.get("format", FORMAT)) != FORMAT:
+            raise SpecError(
+                f"{where} has format {version!r}, not the number {FORMAT}; "
+                "record again, or upgrade kernelcache"
+            )
     try:
         return _Line.model_validate(value)
     except ValidationError as error:
@@ -152,7 +158,10 @@ class _Move(NamedTuple):
 
 
 def _locator(line: _Line, here: str, paths: Sequence[str]) -> Callable[[str], str]:
-    """The project went either where the recording went, or where the working folder now is."""
+    """The project went either where the recording went, or where the working folder now is.
+
+    An installed package's file is first sought on `sys.path`. The recorded path is tried last.
+    """
 
     def original(path: str) -> str:
         return os.path.normpath(os.path.join("/", line.folder, path))

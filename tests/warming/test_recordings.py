@@ -133,12 +133,23 @@ def test_a_line_cut_short_costs_only_itself(root, tmp_path, caplog):
         ("hello", "is not JSON"),
         ("[]", "the line"),
         ('{"format": 2}', "upgrade kernelcache"),
+        ('{"format": "1"}', "not the number 1"),
         ('{"format": 1, "folder": "/", "cwd": ".", "source": [{}]}', "neither a path nor a text"),
     ],
 )
 def test_a_wrong_line_is_named(tmp_path, line, message):
     with pytest.raises(kc.SpecError, match=f"seen.jsonl, line 2.*{message}"):
         read_jobs(write(tmp_path / "seen.jsonl", f"\n{line}\n"))
+
+
+def test_a_recording_that_was_saved_again_reads_alike_and_gains_no_line(tmp_path):
+    spec = kc.KernelSpec("int f();", defines={"N": 1}, target="cpu")
+    record(seen := tmp_path / "seen.jsonl", spec)
+    seen.write_bytes(saved := b"\xef\xbb\xbf" + seen.read_bytes().replace(b"\n", b"\r\n"))
+    record(seen, spec)
+    assert seen.read_bytes() == saved
+    seen.write_bytes(saved.replace(b'"defines"', b'"Defines"'))
+    assert [job.spec for job in read_jobs(seen)] == [spec]
 
 
 def test_a_recording_that_cannot_be_written_costs_one_warning(root, tmp_path, caplog):
