@@ -1,4 +1,4 @@
-"""Entries as one file, to carry to another machine."""
+"""Carrying entries to another machine: as a bundle, a layer, an image or a Hugging Face folder."""
 
 
 def is_image(place: object) -> bool:

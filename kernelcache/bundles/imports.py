@@ -7,12 +7,11 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from kernelcache.bundles import archive, is_image, layers
-from kernelcache.bundles.archive import Arrival
 from kernelcache.bundles.compatibility import Fitter
+from kernelcache.bundles.merging import Arrival, merge_into
 from kernelcache.errors import StoreError
 from kernelcache.manager import KernelCache
-from kernelcache.remote.envelope import Refused, TrustPolicy
-from kernelcache.store.files import Damaged
+from kernelcache.remote.trust import TrustPolicy
 
 
 class Imported(NamedTuple):
@@ -59,34 +58,6 @@ def _open(path: str | os.PathLike[str], cleanup: ExitStack) -> tuple[archive.Rea
         return cleanup.enter_context(images.pulled(str(path)))
     file = sys.stdin.buffer if path == "-" else cleanup.enter_context(open(path, "rb"))  # noqa: SIM115
     return file, os.fstat(file.fileno()).st_size
-
-
-def merge_into(
-    cache: KernelCache,
-    source: archive.Readable,
-    policy: TrustPolicy,
-    name: str,
-    report: Callable[[Arrival], None],
-    reader: type[archive.Members] = archive.Members,
-) -> None:
-    builds = cache.builds
-    if objection := builds.tiers.distrust(builds.store):
-        raise StoreError(f"cannot import {name}: {objection}")
-    builds.flush()
-    try:
-        archive.merge(source, builds.store, policy, cache.settings.max_size, report, reader)
-    except Damaged as error:
-        raise StoreError(
-            f"{name} is damaged: {error}; nothing was imported, so copy or export it again"
-        ) from None
-    except archive.Evicted as error:
-        raise StoreError(
-            f"{name}: {error}; import it again, or raise max_size (KERNELCACHE_MAX_SIZE)"
-        ) from None
-    except (Refused, StoreError) as error:
-        raise StoreError(f"nothing was imported from {name}: {error}") from None
-    except OSError as error:
-        raise StoreError(builds.store.unwritable(error)) from None
 
 
 class _Metered:

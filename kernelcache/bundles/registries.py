@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kernelcache.errors import SpecError, StoreError, ToolchainError
-from kernelcache.remote.envelope import is_open_to_the_network
+from kernelcache.remote.trust import is_open_to_the_network
 
 try:
     import requests

@@ -47,8 +47,9 @@ def _fetch(cache: KernelCache, tag: str, stores: list[Store]) -> Iterator[Findin
 
     (first := stores[0]).prepare()
     notes = LocalNotes(first, cache.settings.max_size, lambda: False)
+    client = cache.builds.tiers.remote_for_command()
     try:
-        transfers = sets.pull(cache.builds.tiers.client, stores, tag, notes, keep_tag=True)
+        transfers = sets.pull(client, stores, tag, notes, keep_tag=True)
     except StoreError as error:
         if tag not in _names(stores):
             raise

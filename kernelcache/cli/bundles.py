@@ -55,7 +55,7 @@ def export(
     as_json: options.Json = False,
 ) -> None:
     """Write entries to a bundle, a layer or a registry, signed if signing_key is set."""
-    from kernelcache.bundles import exports
+    from kernelcache.bundles import choosing, exports
     from kernelcache.warming.needed import needed
     from kernelcache.warming.reading import read_jobs
 
@@ -70,7 +70,7 @@ def export(
     else:
         wanted: list[str | None] = [*(target or [])] or [None]
         selections = [selection(name, each, backend, key) for each in wanted]
-        chosen = exports.matching(cache, selections, tag)
+        chosen = choosing.matching(cache, selections, tag)
 
     if format is Format.hf:
         from kernelcache.bundles.huggingface.exports import export_folder

@@ -37,9 +37,7 @@ def push(
     wanted = selection(name, target, backend, key)
     if replace and (tag is None or wanted or check):
         raise typer.BadParameter("--replace needs --tag, and takes no filter and no --check")
-    cache = options.open_cache(context)
-    cache.builds.tiers.remote_for_command()
-    done = exports.push(cache, wanted, tag, check=check, replace=replace)
+    done = exports.push(options.open_cache(context), wanted, tag, check=check, replace=replace)
     _report(done, ("missing" if check else "pushed", "present", "failed"), as_json)
 
 

@@ -1,4 +1,4 @@
-"""A cache's dealings with its remote. A remote that fails costs time and one warning."""
+"""A cache's dealings with its remote. A remote that fails costs time and a warning."""
 
 import time
 from collections.abc import Callable
@@ -11,11 +11,12 @@ from kernelcache.base.hashes import Key
 from kernelcache.base.messages import Warnings
 from kernelcache.errors import KernelCacheError, StoreError
 from kernelcache.remote import signing
-from kernelcache.remote.envelope import TrustPolicy
+from kernelcache.remote.causes import Unreachable
 from kernelcache.remote.layout import Remote
 from kernelcache.remote.read_through import ReadThrough
 from kernelcache.remote.rests import Rests
-from kernelcache.remote.transport import Unreachable, without_secrets
+from kernelcache.remote.transport import without_secrets
+from kernelcache.remote.trust import TrustPolicy
 from kernelcache.settings import Settings
 from kernelcache.store.disk import Store
 from kernelcache.store.files import Damaged
@@ -24,8 +25,8 @@ from kernelcache.store.records import Record
 
 T = TypeVar("T")
 
-# A write can take far longer than a read, and `warm` has nothing better to do than to wait for it.
-_WARM_UPLOAD_TIMEOUTS = 10
+# A write can take far longer than a read, and `warm` or `push` can afford to wait for it.
+_PATIENT_TIMEOUTS = 10
 
 
 class RemoteClient:
@@ -43,9 +44,8 @@ class RemoteClient:
         self.settings = settings
         self._warnings = warnings
         self.remote = Remote(settings.remote, settings.remote_timeout)
-        self.patient = Remote(settings.remote, settings.remote_timeout * _WARM_UPLOAD_TIMEOUTS)
+        self.patient = Remote(settings.remote, settings.remote_timeout * _PATIENT_TIMEOUTS)
         self.rests = Rests(notes, self.name, settings.remote_timeout)
-        self.attempt = self.rests.attempt
         self._failed = failed
         self._has_answered = False
         self._may_list = True
@@ -59,7 +59,7 @@ class RemoteClient:
         """What `search` finds in a view, or else a message that says why the remote failed."""
         started = time.monotonic()
         try:
-            with self.attempt("reading"):
+            with self.rests.attempt("reading"):
                 found = search(view := self.view(store, download=download))
         except Unreachable as error:
             if error.status != HTTPStatus.FORBIDDEN:
@@ -78,13 +78,13 @@ class RemoteClient:
 
     def sample(self, kind: str, name: str) -> Record | None:
         """Some record of that name, for explaining a miss."""
-        with suppress(Unreachable, Damaged), self.attempt("reading"):
+        with suppress(Unreachable, Damaged), self.rests.attempt("reading"):
             return self.remote.sample(kind, name)
         return None
 
     def doubt(self) -> str | None:
         """Why the remote's address may be misspelt, if it seems to hold nothing at all."""
-        with suppress(Unreachable), self.attempt("reading"):
+        with suppress(Unreachable), self.rests.attempt("reading"):
             try:
                 if self._may_list and self.remote.transport.listing("v1") == {}:
                     return "is empty or does not exist"
@@ -103,7 +103,7 @@ class RemoteClient:
             return True  # `offer` has uploaded this very build.
         key, sources = self.key, self.settings.ship_sources
         try:
-            with self.attempt("pushing" if patient else "offering"):
+            with self.rests.attempt("pushing" if patient else "offering"):
                 if not fresh and self.remote.holds(record, key, refresh=True, sources=sources):
                     return False
                 (self.patient if patient else self.remote).put(store, record, key, sources=sources)

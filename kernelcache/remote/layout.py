@@ -31,10 +31,10 @@ from kernelcache.base.forks import KeyedLocks
 from kernelcache.base.hashes import RequestId, digest
 from kernelcache.base.threads import Scope, in_parallel
 from kernelcache.remote import envelope
+from kernelcache.remote.causes import Unreachable
 from kernelcache.remote.envelope import Envelope
 from kernelcache.remote.relay import Relay
 from kernelcache.remote.signing import SecretKey
-from kernelcache.remote.transport import Unreachable
 from kernelcache.store.disk import Store
 from kernelcache.store.files import Damaged
 from kernelcache.store.records import MAX_VARIANTS, Blob, Record
@@ -187,7 +187,8 @@ class Remote:
         """Write the index with `name` first, then look again, and repeat until it lacks no record.
 
         The last writer lists the folder after every record was put, so none is lost. Where the
-        server cannot list, the index is read back instead, after a pause for other writers.
+        server cannot list, the index is read back instead, after a pause for other writers. One
+        that stalls for longer can then hide another's record, until that is pushed again.
         """
         written: list[str] | None = None
         for _ in range(_INDEX_ATTEMPTS):

@@ -12,12 +12,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from kernelcache.remote.causes import Unreachable
 from kernelcache.remote.layout import Remote
-from kernelcache.remote.transport import Unreachable
 
 log = logging.getLogger("kernelcache")
 
-_FOLDER = "v1/prunes"
+_FOLDER, _NOTICE = "v1/prunes", b"A prune is running.\n"
 # A notice is renewed while its prune runs. A prune that could not renew it stops deleting, well
 # before others take the notice for that of a killed prune; the margin is for their clocks.
 _RENEW_SECONDS, _LAPSE_SECONDS, _DEAD_SECONDS = 10, 60, 180
@@ -27,13 +27,9 @@ _LONGEST_PAUSE_SECONDS = 3.2
 @contextmanager
 def announced(remote: Remote) -> Iterator[Callable[[str], None]]:
     """Yields the function with which a prune deletes an object."""
-    transport, path, ended = (
-        remote.transport,
-        f"{_FOLDER}/{os.urandom(16).hex()}",
-        threading.Event(),
-    )
-    renewed = time.time()
-    transport.write(path, b"A prune is running.\n")
+    transport, path = remote.transport, f"{_FOLDER}/{os.urandom(16).hex()}"
+    ended, renewed = threading.Event(), time.time()
+    transport.write(path, _NOTICE)
 
     def has_lapsed() -> bool:
         return time.time() - renewed > _LAPSE_SECONDS
@@ -43,7 +39,7 @@ def announced(remote: Remote) -> Iterator[Callable[[str], None]]:
         while not ended.wait(_RENEW_SECONDS):
             with suppress(Unreachable):
                 started = time.time()
-                transport.write(path, b"A prune is running.\n")
+                transport.write(path, _NOTICE)
                 renewed = renewed if has_lapsed() else started
 
     def delete(name: str) -> None:

@@ -6,8 +6,9 @@ from contextlib import suppress
 from kernelcache.base.hashes import RequestId
 from kernelcache.base.quantities import format_size
 from kernelcache.base.stamps import hash_file
-from kernelcache.remote.envelope import Envelope, Refused, TrustPolicy
+from kernelcache.remote.envelope import Envelope
 from kernelcache.remote.layout import Remote, at_once
+from kernelcache.remote.trust import Refused, TrustPolicy
 from kernelcache.store.disk import RecordFile, Store
 from kernelcache.store.files import Damaged
 from kernelcache.store.records import Blob, Record

@@ -2,7 +2,7 @@
 
 obstore's threads do not survive one, and a child that calls it hangs past any timeout. So only the
 process that imported it for us calls it. Any other sends its requests to a new interpreter, which
-runs this file: one line of JSON each way, with bytes in base64.
+runs this file: one request at a time, as one line of JSON each way, with bytes in base64.
 """
 
 import json
@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from kernelcache.base.forks import KeyedLocks, no_fork
-from kernelcache.remote.transport import Stat, Transport, Unreachable
+from kernelcache.remote.causes import Unreachable
+from kernelcache.remote.transport import Stat, Transport
 from kernelcache.store.files import Damaged, chunks_of
 
 _importers: set[int] = set()

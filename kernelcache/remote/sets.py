@@ -10,10 +10,10 @@ from kernelcache.base.hashes import Key, RequestId
 from kernelcache.base.stamps import Notes
 from kernelcache.errors import StoreError
 from kernelcache.remote import prune_notices, signing, tags, upkeep
+from kernelcache.remote.causes import Unreachable
 from kernelcache.remote.client import RemoteClient
-from kernelcache.remote.envelope import Refused, TrustPolicy
 from kernelcache.remote.layout import at_once, record_name
-from kernelcache.remote.transport import Unreachable
+from kernelcache.remote.trust import Refused, TrustPolicy
 from kernelcache.store import eviction
 from kernelcache.store import tags as local_tags
 from kernelcache.store.disk import Store
@@ -135,7 +135,7 @@ def pull(
             wanted = {(f.request, f.name) for f in listing(client, None)}
         else:
             # A failure here puts the remote out of use for a while. A slow download below does not.
-            with client.attempt("reading"):
+            with client.rests.attempt("reading"):
                 wanted = _members(client, tag)
         copies: dict[Member, list[str]] = {}  # An entry has one record for each signer.
         for request, name in sorted(wanted):

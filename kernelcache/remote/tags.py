@@ -17,10 +17,11 @@ from itertools import compress
 
 from kernelcache.base.hashes import RequestId, digest, request_id
 from kernelcache.base.scratch import Scratch
-from kernelcache.remote.envelope import Envelope, Refused, TrustPolicy
+from kernelcache.remote.causes import Unreachable
+from kernelcache.remote.envelope import Envelope
 from kernelcache.remote.layout import RECORD_NAME, TAG, Remote, at_once, record_path, records_folder
 from kernelcache.remote.signing import SecretKey
-from kernelcache.remote.transport import Unreachable
+from kernelcache.remote.trust import Refused, TrustPolicy
 from kernelcache.store.disk import REQUEST_NAME, Store
 from kernelcache.store.files import Damaged
 from kernelcache.store.records import LIBRARY, MAX_VARIANTS, Record, key_of

@@ -19,7 +19,7 @@ from kernelcache.base.forks import KeyedLocks
 from kernelcache.base.threads import Pool
 from kernelcache.remote import causes
 from kernelcache.remote.backoff import Backoff, Tries, asked_to_wait
-from kernelcache.remote.causes import Unreachable as Unreachable
+from kernelcache.remote.causes import Unreachable
 from kernelcache.remote.credentials import PREFIXES, Account, Keys, Login
 from kernelcache.store.files import Damaged
 
@@ -51,7 +51,7 @@ class Transport:
         self._url = urlsplit(url)
         self._is_http = self._url.scheme in ("http", "https")
         self._timeout = timeout
-        self._credentials = Login(url, timeout)
+        self._login = Login(url, timeout)
         self._clients: dict[tuple[int, bool], tuple[Any, Account, Keys | None]] = {}
         self._connecting = KeyedLocks()
         self._backoff = Backoff(timeout)
@@ -59,7 +59,7 @@ class Transport:
 
     def address(self) -> str:
         """The URL to which requests go."""
-        return self._credentials.address()
+        return self._login.address()
 
     def read(self, name: str, limit: int) -> bytes | None:
         """A small object, or None if there is none. Raises Damaged past `limit`."""
@@ -160,7 +160,7 @@ class Transport:
 
         url = self._bare._replace(path=f"{self._bare.path}/{name}").geturl()
         request, seconds = Request(url), self._timeout * (1 + expected / _BYTES_PER_TIMEOUT)
-        for header in self._login.items():
+        for header in self._password_header.items():
             request.add_unredirected_header(*header)
         deadline = time.monotonic() + seconds
         try:
@@ -202,7 +202,7 @@ class Transport:
         # Limits belong to a client, so there is one for each power of two.
         doublings = (size // _BYTES_PER_TIMEOUT).bit_length()
         slot, scheme = (doublings, writing and doublings > 0), self._url.scheme
-        account, keys = self._credentials.current()
+        account, keys = self._login.current()
 
         def attempt() -> T:
             if scheme == "file" and not writing and not os.path.exists(self._folder):
@@ -234,7 +234,8 @@ class Transport:
             cause = causes.of(error, self._timeout)
             if cause.status in (429, 503) and (url := _FAILED_URL.search(str(error))):
                 proxy = account.client_options.get("proxy_url")
-                self._backoff.heed(lambda: asked_to_wait(url[1], self._login, proxy, self._timeout))
+                header = self._password_header
+                self._backoff.heed(lambda: asked_to_wait(url[1], header, proxy, self._timeout))
             raise cause from None
         except BaseException as error:
             if type(error).__name__ != "PanicException":  # Its class cannot be imported.
@@ -247,7 +248,7 @@ class Transport:
         return url._replace(netloc=url.netloc.rpartition("@")[2], path=url.path.rstrip("/"))
 
     @property
-    def _login(self) -> dict[str, str]:
+    def _password_header(self) -> dict[str, str]:
         if not ((url := self._url).username or url.password):
             return {}
         login = b64encode(unquote(f"{url.username}:{url.password or ''}").encode()).decode()
@@ -282,7 +283,7 @@ class Transport:
                 # New keys get a new client, so to obstore they never expire.
                 credential_provider=keys and (lambda: {**keys, "expires_at": None}),
             )
-        options |= {"default_headers": self._login} if self._login else {}
+        options |= {"default_headers": self._password_header} if self._password_header else {}
         return store.HTTPStore(self._bare.geturl(), client_options=options, retry_config=retries)
 
 

@@ -18,8 +18,9 @@ from kernelcache.base.hashes import RequestId
 from kernelcache.base.quantities import format_size
 from kernelcache.errors import StoreError
 from kernelcache.remote import layout, prune_notices, tags
+from kernelcache.remote.causes import Unreachable
 from kernelcache.remote.layout import Remote, at_once
-from kernelcache.remote.transport import Stat, Unreachable
+from kernelcache.remote.transport import Stat
 from kernelcache.store.disk import REQUEST_NAME
 from kernelcache.store.eviction import ABANDONED_SECONDS, Removed
 from kernelcache.store.files import Damaged

@@ -10,12 +10,11 @@ from dataclasses import replace
 
 from kernelcache.adapters.interface import Plan
 from kernelcache.base.threads import POLL_SECONDS
-from kernelcache.bundles.archive import Arrival
-from kernelcache.bundles.imports import merge_into
+from kernelcache.bundles.merging import Arrival, merge_into
 from kernelcache.cache.hit import Hit
 from kernelcache.errors import KernelCacheError, SpecError, StoreError, ToolchainError
 from kernelcache.manager import KernelCache
-from kernelcache.remote.envelope import TrustPolicy
+from kernelcache.remote.trust import TrustPolicy
 from kernelcache.spec import KernelSpec
 from kernelcache.warming.tasks import Immovable, Packer
 from kernelcache.warming.worker import Result, build_task

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from kernelcache.adapters.interface import Plan
-from kernelcache.bundles.exports import Chosen, unless_empty
+from kernelcache.bundles.choosing import Chosen, unless_empty
 from kernelcache.cache.hit import Hit
 from kernelcache.errors import StoreError
 from kernelcache.manager import KernelCache

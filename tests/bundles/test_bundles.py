@@ -234,7 +234,7 @@ def test_export_replaces_only_a_bundle_or_an_empty_file(source, bundle, tmp_path
 
 
 def test_wrong_files_are_named(source, cache, tmp_path):
-    with pytest.raises(kc.StoreError, match="nothing to export"):
+    with pytest.raises(kc.StoreError, match="nothing to ship"):
         export(cache, tmp_path / "b.kcb")
     with pytest.raises(kc.StoreError, match="not a regular file"):
         export(source, tmp_path)

@@ -10,7 +10,7 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
-from kernelcache.bundles import exports, imports
+from kernelcache.bundles import choosing, exports, imports
 from kernelcache.errors import SpecError, StoreError
 from kernelcache.remote import signing
 from kernelcache.store import tags
@@ -39,7 +39,7 @@ def host(tmp_path):
 
 def push(root, address, **settings):
     cache = open_cache(root, **settings)
-    return exports.export_image(cache, exports.matching(cache, [Selection()]), address).digest
+    return exports.export_image(cache, choosing.matching(cache, [Selection()]), address).digest
 
 
 def pull(root, address, **settings):

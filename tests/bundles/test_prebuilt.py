@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 import kernelcache as kc
-from kernelcache.bundles import exports
+from kernelcache.bundles import choosing
 from kernelcache.bundles.huggingface import folder_names, prebuilt
 from kernelcache.bundles.huggingface.exports import export_folder
 from kernelcache.bundles.huggingface.folder_names import Machine
@@ -136,7 +136,7 @@ def test_load_prebuilt_takes_the_best_that_is_whole_or_says_why_none(without_tor
 
 
 def exported(cache, folder, **selection):
-    return export_folder(exports.matching(cache, [Selection(**selection)]), folder, "MIT")
+    return export_folder(choosing.matching(cache, [Selection(**selection)]), folder, "MIT")
 
 
 def test_export_keeps_other_variants_and_refuses_what_it_cannot_name(
@@ -170,7 +170,7 @@ def test_export_keeps_other_variants_and_refuses_what_it_cannot_name(
 
 def test_only_ptx_puts_a_minor_release_in_the_name(cache, tmp_path):
     cache.build(kc.KernelSpec("int f() { return 1; }", functions=["f"]))
-    (chosen,) = exports.matching(cache, [Selection()])
+    (chosen,) = choosing.matching(cache, [Selection()])
     for target, expected in [("sm_80,compute_80", "cu135"), ("sm_80,sm_90a", "cu130")]:
         record = replace(chosen.record, target=f"cuda:{target}", toolchain={"nvcc": "nvcc 13.5.1"})
         export_folder([chosen._replace(record=record)], tmp_path / "ops", "MIT")

@@ -22,7 +22,7 @@ import pytest
 import kernelcache as kc
 from kernelcache.adapters.toolchain.reports import parse_depfile
 from kernelcache.base import host
-from kernelcache.bundles import exports
+from kernelcache.bundles import choosing, exports
 from kernelcache.bundles.imports import import_bundle
 from kernelcache.integrations import FileGroup
 from kernelcache.remote import sets
@@ -94,13 +94,13 @@ def test_it_lists_verifies_and_travels(old, tmp_path):
     assert sorted(entry.name for entry in old.entries(internal=True)) == NAMES
     assert old.verify() == []
     whole = kc.KernelCache(old.settings.root, ship_sources=True)
-    exports.export_bundle(whole, exports.matching(old, [Selection()]), tmp_path / "again.kcb")
+    exports.export_bundle(whole, choosing.matching(old, [Selection()]), tmp_path / "again.kcb")
     assert contents(tmp_path / "again.kcb") == contents(FIXTURES / "bundle.kcb")
 
 
 @pytest.mark.parametrize("old", ["store"], indirect=True)
 def test_the_stores_tag_has_every_entry(old):
-    assert sorted(entry.record.name for entry in exports.matching(old, [Selection()], TAG)) == NAMES
+    assert sorted(record.name for _, record in choosing.matching(old, [Selection()], TAG)) == NAMES
 
 
 def test_a_group_comes_back_with_its_folders_modes_and_inputs(old, project, tmp_path, monkeypatch):

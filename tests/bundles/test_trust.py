@@ -6,10 +6,11 @@ import gzip
 import pytest
 
 import kernelcache as kc
-from kernelcache.bundles import exports
+from kernelcache.bundles import choosing, exports
 from kernelcache.bundles.imports import import_bundle
 from kernelcache.integrations import working_folder
 from kernelcache.remote import envelope, signing
+from kernelcache.remote.trust import Refused, TrustPolicy
 from kernelcache.settings import read_settings
 from kernelcache.store import files
 from kernelcache.store.upkeep import Selection
@@ -62,13 +63,13 @@ def test_an_unreadable_config_lets_nothing_in_but_builds(bundle, root, tmp_path,
 def test_plain_http_needs_a_signature_or_loopback(root, address, trust_http, accepted):
     """Only the policy is asked; no address is contacted."""
     use(root, None, "a")
-    (entry,) = exports.matching(open_cache(root), [Selection()])
+    (entry,) = choosing.matching(open_cache(root), [Selection()])
     opened = envelope.unwrap(envelope.wrap(entry.record, None))
-    policy = envelope.TrustPolicy.of_remote(read_settings({"trust_http": trust_http}, {}), address)
+    policy = TrustPolicy.of_remote(read_settings({"trust_http": trust_http}, {}), address)
     if accepted:
         assert policy.admit(opened).signers == []
     else:
-        with pytest.raises(envelope.Refused, match="plain http"):
+        with pytest.raises(Refused, match="plain http"):
             policy.admit(opened)
 
 
@@ -92,9 +93,9 @@ def test_an_entry_stops_loading_once_its_key_is_not_trusted(bundle, root, tmp_pa
     assert use(ci, None, "a", trusted_keys=new) == ["disk"]  # It was built here.
 
     signs = open_cache(root, trusted_keys=new, signing_key=new_key, remote=remote)
-    for tag, why in [(None, "nothing to export"), ("t", "cannot be shipped")]:
+    for tag, why in [(None, "nothing to ship"), ("t", "cannot be shipped")]:
         with pytest.raises(kc.StoreError, match=why):
-            exports.matching(signs, [Selection()], tag)
+            choosing.matching(signs, [Selection()], tag)
     assert [row.action for row in signs.builds.tiers.pull(None)] == ["failed"]
     import_bundle(signs, export(open_cache(ci, signing_key=new_key), tmp_path / "new.kcb"))
     assert [use(root, None, "a", trusted_keys=keys) for keys in (old, new)] == [["disk"]] * 2
@@ -110,10 +111,10 @@ def test_a_dropped_keys_files_do_not_come_back_from_a_working_folder(root, tmp_p
 
 def test_a_record_cannot_name_its_own_signers(root):
     use(root, None, "a")
-    (entry,) = exports.matching(open_cache(root), [Selection()])
+    (entry,) = choosing.matching(open_cache(root), [Selection()])
     body = files.unseal(envelope.wrap(entry.record, None))
     body["record"]["signers"] = [f"ed25519-{'A' * 43}"]
-    policy = envelope.TrustPolicy.of(read_settings({}, {}))
+    policy = TrustPolicy.of(read_settings({}, {}))
     assert policy.admit(envelope.unwrap(files.seal(body))).signers == []
 
 
@@ -171,9 +172,9 @@ def test_a_tag_is_not_shipped_while_a_full_disk_has_left_it_short(root, monkeypa
     running.load(echo("e"))  # There is room again, for `d` too.
     assert [(tag["entries"], tag["missing"]) for tag in cli_json("tags")] == [(5, 2)]
     with pytest.raises(kc.StoreError, match="is short"):
-        exports.matching(running, [Selection()], "t")
+        choosing.matching(running, [Selection()], "t")
     use(root, "t", "bc")
-    assert len(exports.matching(running, [Selection()], "t")) == 5
+    assert len(choosing.matching(running, [Selection()], "t")) == 5
 
 
 def test_a_run_that_used_no_kernel_is_not_an_unknown_tag(tmp_path):

@@ -7,7 +7,7 @@ import tarfile
 from types import SimpleNamespace
 
 import kernelcache as kc
-from kernelcache.bundles import exports
+from kernelcache.bundles import choosing, exports
 from kernelcache.store.upkeep import Selection
 from tests.support import cli_json, need_program
 
@@ -53,7 +53,7 @@ def names(*options, **variables):
 
 
 def export(cache, path):
-    exports.export_bundle(cache, exports.matching(cache, [Selection()]), path)
+    exports.export_bundle(cache, choosing.matching(cache, [Selection()]), path)
     return path
 
 

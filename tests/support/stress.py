@@ -23,7 +23,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import kernelcache as kc
-from kernelcache.bundles import exports
+from kernelcache.bundles import choosing, exports
 from kernelcache.bundles.imports import import_bundle
 from kernelcache.store.upkeep import Selection
 
@@ -97,7 +97,7 @@ def check_in_a_fork(cache, spec, expected):
 def ship(cache, bundle):
     """An export may fail beside damage and eviction. One that succeeds must import whole."""
     try:
-        exports.export_bundle(cache, exports.matching(cache, [Selection()]), bundle)
+        exports.export_bundle(cache, choosing.matching(cache, [Selection()]), bundle)
     except kc.StoreError:
         return
     with suppress(kc.StoreError):

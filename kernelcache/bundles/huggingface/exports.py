@@ -21,7 +21,7 @@ from kernelcache.adapters.cuda.architectures import CudaArch, parse_all
 from kernelcache.base.stamps import hash_file
 from kernelcache.base.versions import parse_version
 from kernelcache.bundles.archive import exported
-from kernelcache.bundles.exports import Chosen
+from kernelcache.bundles.choosing import Chosen
 from kernelcache.errors import StoreError
 from kernelcache.store.files import write_atomically
 from kernelcache.store.records import LIBRARY, Record
