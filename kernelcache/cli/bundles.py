@@ -31,12 +31,16 @@ def export(
     ],
     manifests: Annotated[
         list[Path] | None,
-        typer.Option("--manifest", help="Only what this manifest or recording needs."),
+        typer.Option(
+            "--manifest", metavar="FILE", help="Only what this manifest or recording needs."
+        ),
     ] = None,
     name: options.Name = None,
     target: Annotated[
         list[str] | None,
         typer.Option(
+            "--target",
+            metavar="TARGET",
             help="Only this target; with --manifest, as for warm. Can be repeated.",
             callback=options.checked(targets.parse),
         ),
@@ -54,7 +58,12 @@ def export(
     license: Annotated[str, typer.Option(help="For hf: the kernels' license.")] = "unknown",
     as_json: options.Json = False,
 ) -> None:
-    """Write entries to a bundle, a layer or a registry, signed if signing_key is set."""
+    """Write entries to a bundle, a layer or a registry.
+
+    It signs them if signing_key is set, and replaces only an earlier export. With --manifest, it
+    also takes entries from the layers and the remote, and exits 1 if one is missing. The same
+    stored entries, tag, signing key and zlib give the same bytes.
+    """
     from kernelcache.bundles import choosing, exports
     from kernelcache.warming.needed import needed
     from kernelcache.warming.reading import read_jobs
@@ -105,7 +114,11 @@ def import_(
     ],
     as_json: options.Json = False,
 ) -> None:
-    """Verify a bundle or image, and add its entries. Exits 1 if any is refused or skipped."""
+    """Verify a bundle or image, and add its entries. Exits 1 if any is refused or skipped.
+
+    It keeps any entry that the cache has already. It adds nothing if the bundle is damaged, is not
+    trusted, or would unpack to more than max_size.
+    """
     from kernelcache.bundles.imports import import_bundle
 
     with output.progress("importing") as progress:

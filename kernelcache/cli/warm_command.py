@@ -40,7 +40,9 @@ def warm(
     shard: Annotated[
         str | None,
         typer.Option(
-            metavar="I/N", help="Only part I of N, from 1.", callback=options.checked(parse_shard)
+            metavar="I/N",
+            help="Only every Nth kernel, from the Ith.",
+            callback=options.checked(parse_shard),
         ),
     ] = None,
     scheduler: Annotated[
@@ -53,7 +55,11 @@ def warm(
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
-    """Build and store every kernel of a manifest or recording. Exits 1 if any fails."""
+    """Build and store every kernel of a manifest or recording. Exits 1 if any fails.
+
+    For --check and --dry-run, a kernel in a layer or in the remote is not missing. --check also
+    fails for a recording that is empty or has a line that is cut short.
+    """
     from kernelcache.warming.reading import read_jobs
     from kernelcache.warming.runner import Warming
 

@@ -25,6 +25,7 @@ FORMAT = 1
 # Days of compiling on one machine. A matrix that is larger has an axis too many.
 MAX_BUILDS = 100_000
 
+# A `source` that holds one of these is source text, not a path.
 _CODE = re.compile(r"[\n;{]|^#")
 
 

@@ -44,7 +44,9 @@ def warm(
 ) -> Report:
     """Build and store `specs`: KernelSpecs, or the paths of manifests and recordings.
 
-    A kernel that fails is logged and listed in the report, so check `report.ok`.
+    A kernel that fails is logged and listed in the report, so check `report.ok`. Each of `targets`
+    replaces the target of the kernels of its kind. An `executor` gets up to `jobs` kernels at a
+    time, or 512; for Dask, pass `client.get_executor(pure=False)`.
     """
 
     def tell(outcome: Outcome) -> None:

@@ -53,6 +53,8 @@ class _Unfit(Exception):
 def load_prebuilt(folder: str | os.PathLike[str], *, backend: str | None = None) -> ModuleType:
     """Import the variant in `folder` that suits this machine best. This runs the folder's code.
 
+    The accelerator's variants come before the CPU's, and compiled ones before the rest. Then the
+    framework decides (torch's stable ABI, torch, tvm-ffi, MLX, none), and then the newest runtime.
     `backend` (cpu, cuda, metal, rocm or xpu) rules out the others. Raises LoadError, with the
     reason for each variant, if none fits.
     """
