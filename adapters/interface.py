@@ -26,23 +26,46 @@ class _Adapter(Protocol):
     @property
     def name(self) -> str: ...
     @property
-    def targets(self) -> Sequence[str]: ...
-    def identity(self, spec: KernelSpec) -> Mapping[str, str]: ...
+    def targets(self) -> Sequence[str]:
+        """Kinds of target. `backend="auto"` picks the only adapter for a kind that is new.
+
+        For `cuda` or `cuda:N`, `spec.target` names that GPU's architecture, and an entry is used
+        for exactly that one. For a new kind, such as `wasm:1`, it keeps the device's number.
+        """
+
+    def identity(self, spec: KernelSpec) -> Mapping[str, str]:
+        """Everything outside the spec that affects the output, such as the compiler's version.
+
+        It runs on every look-up that memory cannot answer, so keep it quick. Every method gets the
+        spec with its target and backend resolved, and with the text that a hook returned.
+        """
 
 
 @runtime_checkable
 class LibraryAdapter(_Adapter, Protocol):
     """An adapter whose product is a file, and so is stored on disk."""
 
-    def build(self, spec: KernelSpec, workdir: Path) -> Library: ...
-    def load(self, library: Library) -> object: ...
+    def build(self, spec: KernelSpec, workdir: Path) -> Library:
+        """Build in `workdir`, an empty private folder. An exception reaches the caller.
+
+        If none of the library's `dependencies` is below the spec's `include_dirs`, every file in
+        those folders counts as one.
+        """
+
+    def load(self, library: Library) -> object:
+        """The kernels, as attributes or a mapping. Stored files keep only their suffixes.
+
+        After an exception the cache tries another entry, or builds once more. If that fails too, it
+        raises LoadError with the exception as its cause.
+        """
 
 
 @runtime_checkable
 class InProcessAdapter(_Adapter, Protocol):
     """An adapter that compiles inside the process, and so is cached in memory only."""
 
-    def compile(self, spec: KernelSpec) -> object: ...
+    def compile(self, spec: KernelSpec) -> object:
+        """The kernels, as attributes or a mapping. An edit below `include_dirs` compiles again."""
 
 
 Adapter = LibraryAdapter | InProcessAdapter

@@ -1,7 +1,7 @@
 """The three Metal backends.
 
 `torch` compiles in the process. `metallib` and `tvm_ffi` store the same libraries, and differ in
-what loads them.
+what loads them. Each has entries of its own, so `on_miss="error"` may need both to be warmed.
 """
 
 import shlex

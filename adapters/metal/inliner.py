@@ -1,7 +1,8 @@
 """One self-contained text from a source, its defines and the user's headers.
 
 Every `#if` branch that Metal could take is inlined, and the compiler picks among them as it always
-would. An include that none of the user's folders holds is left to the compiler.
+would. An include that none of the user's folders holds is left to the compiler. In
+`#include MACRO`, the macro must be defined directly as a header's name.
 """
 
 import re

@@ -59,7 +59,16 @@ class LoadedPart:
 
 
 class MetalKernel:
-    """Call as `kernel(*arguments, threads=)`, or with `grid=` blocks of `block=` threads."""
+    """Call as `kernel(*arguments, threads=)`, or with `grid=` blocks of `block=` threads.
+
+    Every buffer takes a tensor, and all but a `device T*` take `bytes`. A CPU tensor of no
+    dimensions counts as a number, and a list of vectors or structs may be flat. A parameter that
+    the kernel does not use, or that a function constant switches off, takes None, and may be left
+    out if it is the last.
+
+    torch raises what `error_buf_idx` reports when it next waits for the GPU. With the `tvm_ffi`
+    backend, the call itself raises RuntimeError.
+    """
 
     def __init__(self, name: str, pipeline: Pipeline | Specializer) -> None:
         self.__name__ = name
