@@ -84,7 +84,7 @@ class Settings:
         secrets = ["remote"] if re.search("[@?]", self.remote or "") else []
         if isinstance(self.signing_key, str):
             secrets.append("signing_key")
-            if os.environ.get(variable("signing_key"), "").strip() != self.signing_key:
+            if self.signing_key not in os.environ.get(variable("signing_key"), ""):
                 texts["signing_key"] = ""
         left = [name for name in secrets if self.origins.get(name) == str(self.config)]
         left += [name for name in _KEYS if self.unread_config and name not in self.origins]
@@ -112,7 +112,10 @@ def _as_text(name: str, value: object) -> str:
 def _path(value: object, base: Path) -> Path:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in str(value):
         raise ValueError(f"{value!r} is not a path")
-    os.fsencode(value)  # Raises ValueError for text that no file name can hold.
+    try:
+        os.fsencode(value)
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{value!a} is no path in the locale's {error.encoding}") from None
     text = os.fspath(value)
     # No shell has seen config.toml, nor a variable whose value still starts with $.
     if isinstance(value, str) and (base.is_absolute() or text.startswith("$")):
@@ -209,8 +212,11 @@ def _remote(value: object, base: Path) -> str:
 
 def _key(value: object, base: Path) -> str | Path:
     """A key itself, or the file that holds it. `remote.signing` reads and checks either."""
-    if isinstance(value, str) and re.match(r"\s*ed25519(\.secret-|-[\w-]{20,}\s*$)", value):
-        return value.strip()
+    if isinstance(value, str):
+        # Whatever holds a secret key is no path, since messages quote paths.
+        text = value.removeprefix("\ufeff").strip()
+        if "ed25519.secret-" in text.lower() or re.fullmatch(r"ed25519-[\w-]{20,}", text):
+            return text
     if isinstance(value, bytes):
         raise ValueError("it must be text or a path, not bytes")
     return _path(value, base)
@@ -260,7 +266,7 @@ def variable(name: str) -> str:
     return "KERNELCACHE_DIR" if name == "root" else f"KERNELCACHE_{name.upper()}"
 
 
-def config_path(environ: Mapping[str, str] = os.environ) -> Path:
+def _config_path(environ: Mapping[str, str]) -> Path:
     if named := environ.get(_CONFIG):
         return Path(os.path.abspath(os.path.expanduser(named)))
     return Path(user_folder("config"), "config.toml")
@@ -280,7 +286,7 @@ def user_folder(kind: str) -> str:
 
 
 def read_settings(arguments: Mapping[str, object], environ: Mapping[str, str]) -> Settings:
-    config = config_path(environ)
+    config = _config_path(environ)
     unread, in_config = None, {}
     try:
         in_config = _read(config, named=bool(environ.get(_CONFIG)))
@@ -291,6 +297,7 @@ def read_settings(arguments: Mapping[str, object], environ: Mapping[str, str]) -
     found = {name: (value, str(config), config.parent) for name, value in in_config.items()}
     for name in _PARSERS:
         given = environ.get(variable(name))
+        given = given and given.removesuffix("\r")  # A shell keeps it from a file with CRLF.
         if given or (given == "" and name in _MAY_BE_EMPTY):
             found[name] = (given, variable(name), Path())
     known = {*map(variable, _PARSERS), *_OTHER_VARIABLES}
@@ -334,7 +341,11 @@ def _read(config: Path, *, named: bool) -> dict[str, object]:
         return {}
     if str(config) == os.devnull:  # Every child comes here, and need not import a parser.
         return {}
-    values = {name.lower().replace("-", "_"): value for name, value in read_toml(config).items()}
+    values: dict[str, object] = {}
+    for written, value in read_toml(config).items():
+        if (name := written.lower().replace("-", "_")) in values:
+            raise SpecError(f"{config} sets {name} twice")
+        values[name] = value
     if "max_size" in values:  # People write this file, so a number in it is judged as text is.
         values["max_size"] = str(values["max_size"])
     return values
@@ -344,6 +355,18 @@ def read_toml(path: Path) -> dict[str, Any]:
     import tomllib
 
     try:
-        return tomllib.loads(from_utf8(path.read_bytes()))
+        return tomllib.loads(text := from_utf8(path.read_bytes()))
+    except tomllib.TOMLDecodeError as error:
+        raise SpecError(f"cannot read {path}: {error}{_look_alike(text, str(error))}") from None
     except (OSError, ValueError, RecursionError) as error:
         raise SpecError(f"cannot read {path}: {error}") from None
+
+
+def _look_alike(text: str, error: str) -> str:
+    """Names a curly quote or the like where the error is. The line itself may hold a secret."""
+    import unicodedata
+
+    if not (place := re.search(r"line (\d+), column (\d+)", error)):
+        return ""
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+    return "" if found.isascii() else f"; that is a {unicodedata.name(found, ascii(found))}"

@@ -45,7 +45,7 @@ def _without_secrets(name: str, value: object) -> object:
         return re.sub(r"(?s)(?<=://)[^/]*(?=@)|(?<=[?#]).+", _HIDDEN, value)
     if name in ("signing_key", "trusted_keys") and value is not None:
         # A mistyped secret key is taken for the name of a file.
-        public = name == "trusted_keys" and str(value).startswith("ed25519-")
+        public = name == "trusted_keys" and re.fullmatch(r"ed25519-[\w-]+", str(value))
         return value if public or os.path.exists(str(value)) else _HIDDEN
     return value
 

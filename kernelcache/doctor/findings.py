@@ -9,7 +9,6 @@ from kernelcache.base import host
 from kernelcache.doctor.checks import root_problem, run_checks
 from kernelcache.errors import KernelCacheError
 from kernelcache.manager import KernelCache
-from kernelcache.settings import config_path
 
 
 def examine(cache: KernelCache, *, self_test: bool) -> tuple[dict[str, Any], bool]:
@@ -18,7 +17,7 @@ def examine(cache: KernelCache, *, self_test: bool) -> tuple[dict[str, Any], boo
         "version": __version__,
         "python": sys.version.split()[0],
         "platform": ", ".join(host.platform_abi().values()),
-        "config": str(config_path()),
+        "config": str(cache.settings.config),
         "root": str(cache.settings.root),
         "root_problem": root_problem(cache),
         "devices": [line for platform in platforms.installed() for line in platform.devices()],

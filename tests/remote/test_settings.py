@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import kernelcache as kc
+from kernelcache.remote import signing
 from kernelcache.settings import _PARSERS, read_settings
 from tests.support import run_python, write
 from tests.support.shipping import echo, open_cache
@@ -140,3 +141,28 @@ def test_variables_in_the_paths_of_config_toml_are_expanded(tmp_path, monkeypatc
     monkeypatch.setenv("WHO", "")
     with pytest.raises(kc.SpecError, match="names a variable that is not set"):
         kc.KernelCache()
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ('max_size = "1G"\nMAX-SIZE = "2G"', "sets max_size twice"),
+        ('\r\ntag =\u00a0"a"', "line 2, column 6.*NO-BREAK SPACE"),
+        ("tag = \u201ca\u201d", "LEFT DOUBLE QUOTATION MARK"),
+        ("tag =\n", r"line 1, column 6\)$"),
+    ],
+)
+def test_a_faulty_config_is_refused_with_its_cause(tmp_path, config, cause):
+    write(tmp_path / "config/kernelcache/config.toml", config)
+    with pytest.raises(kc.SpecError, match=cause):
+        kc.KernelCache()
+
+
+def test_variables_as_a_file_from_windows_gives_them(monkeypatch):
+    given = {"DIR": "/cache\r", "TAG": "model\r", "SIGNING_KEY": f"\ufeff{SECRET}\r"}
+    for name, text in (given | {"TRUSTED_KEYS": f'"{SECRET}"'}).items():
+        monkeypatch.setenv(f"KERNELCACHE_{name}", text)
+    settings = read_settings({}, read_settings({}, os.environ).variables())
+    assert (str(settings.root), settings.tag, settings.signing_key) == ("/cache", "model", SECRET)
+    with pytest.raises(kc.SpecError, match="an item is not a public key"):  # It is not quoted.
+        signing.trusted_keys(settings)
