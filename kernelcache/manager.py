@@ -49,11 +49,13 @@ log = logging.getLogger("kernelcache")
 
 T = TypeVar("T")
 Progress = Callable[[float], None] | None
+"""Is called with the fraction of the work that is done."""
 
 
 class KernelCache:
     """Builds each kernel once. Safe to share among threads, and to go on using after a fork.
 
+    It reads the environment's variables once, when it is made.
     `builds`, `planner`, `plan` and `store` are for the package's other parts, and are not public.
     """
 
@@ -157,7 +159,11 @@ class KernelCache:
             raise Damaged("its files were removed while it was being loaded") from None
 
     def submit(self, spec: KernelSpec) -> "Future[Module]":
-        """`load` in the background, of the sources, folder and device as they are now."""
+        """`load` in the background, of the sources, folder and device as they are now.
+
+        At exit, Python waits for it, unless the program ended by an error or Ctrl-C, or has a
+        handler of its own for SIGTERM or SIGINT.
+        """
         from concurrent.futures import Future
 
         from kernelcache.base.capacity import process_capacity
@@ -172,7 +178,10 @@ class KernelCache:
             return failed
 
     def build(self, spec: KernelSpec) -> "Entry":
-        """Store the kernel without loading it, which needs no device. Raises if it cannot."""
+        """Store the kernel without loading it, which needs no device. Raises if it cannot.
+
+        It builds whatever `on_miss` says.
+        """
         from kernelcache.store.upkeep import Entry
 
         if isinstance(plan := self.plan(spec), MemoryPlan):
@@ -233,7 +242,10 @@ class KernelCache:
         internal: bool = False,
         progress: Progress = None,
     ) -> "list[Entry]":
-        """The root's kernels, most recently used first. `internal` adds objects and helpers."""
+        """The root's kernels, most recently used first. `internal` adds objects and helpers.
+
+        `name` may hold the wildcards `*` and `?`, and `key` may be the start of a key.
+        """
         from kernelcache.store import upkeep
 
         with self.builds.whole_root() as store:
@@ -251,11 +263,9 @@ class KernelCache:
         """Remove entries built more than `older_than` ago, those not used since `unused_since`
         (a moment, or a duration ago), then the least recently used, down to `max_size`.
         """
-        from kernelcache.store import upkeep
+        from kernelcache.cache.pruning import Pruning
 
-        limit = self.settings.max_size if max_size is None else max_size
-        with self.builds.whole_root() as store:
-            return upkeep.prune(store, limit, older_than, unused_since, dry_run, progress)
+        return Pruning(self.builds, max_size, older_than, unused_since).run(dry_run, progress)
 
     def clear(
         self,

@@ -1,8 +1,6 @@
 """`verify`, `prune` and `clear`."""
 
-import math
 import os
-import time
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
@@ -11,10 +9,10 @@ from typing import Annotated
 import typer
 
 from kernelcache.base.quantities import parse_age, parse_size
+from kernelcache.cache.pruning import Pruning
 from kernelcache.cli import options, output
 from kernelcache.errors import KernelCacheError
 from kernelcache.settings import parse_tag
-from kernelcache.store import upkeep
 from kernelcache.store.eviction import Removed
 from kernelcache.store.upkeep import parse_moment
 
@@ -87,27 +85,15 @@ def prune(
     cache = options.open_cache(context)
     if remote and unused_since is not None:
         raise typer.BadParameter("a remote does not know what is used; give --older-than")
-
-    def remove(dry_run: bool, limit: int | str | None = max_size) -> Removed:
-        if remote:
-            from kernelcache.remote import sets
-
-            pushed_by = math.inf if tag else 0.0
-            if older_than is not None:
-                pushed_by = time.time() - parse_age(older_than)
-            size = None if limit is None else parse_size(limit)
-            return sets.prune(
-                cache.builds.tiers.remote_for_command(), tag, pushed_by, size, dry_run
-            )
-        limit = cache.settings.max_size if limit is None else limit
-        with output.progress("pruning") as progress, cache.builds.whole_root() as store:
-            return upkeep.prune(store, limit, older_than, unused_since, dry_run, progress, tag)
-
-    asks = not (yes or dry_run) and os.isatty(0)
-    # A limit of 0 takes every entry, so the second dry run counts them all.
-    if asks and 0 < (doomed := remove(True)).entries == remove(True, limit=0).entries:
-        _confirm(f"This removes all {_amount(doomed)}. Go on?")
-    _report(remove(dry_run), dry_run, as_json)
+    pruning = Pruning(cache.builds, max_size, older_than, unused_since, tag, remote)
+    if not (yes or dry_run) and os.isatty(0):
+        with output.progress("reading") as progress:
+            everything = pruning.if_everything(progress)
+        if everything:
+            _confirm(f"This removes all {_amount(everything)}. Go on?")
+    with output.progress("pruning") as progress:
+        removed = pruning.run(dry_run, progress)
+    _report(removed, dry_run, as_json)
 
 
 def _confirm(question: str) -> None:
@@ -127,7 +113,7 @@ def clear(
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
-    """Remove all entries, or those that match. Other files in the root stay."""
+    """Remove all entries, or those that match, and the working folders. It asks first."""
     cache = options.open_cache(context)
     remove = partial(cache.clear, name=name, target=target, backend=backend, key=key)
     if not (yes or dry_run) and (doomed := remove(dry_run=True)).entries:

@@ -83,6 +83,7 @@ def test_a_package_serves_a_framework_of_the_same_release_only(root, tmp_path, m
     monkeypatch.syspath_prepend(tmp_path / "site")
     assert group("compiler", "2").get() and group("myjit", "1").get()
     assert not group("myjit", "2").get()
+    assert cli_json("inspect", "myjit", PYTHONPATH=tmp_path / "site")["store"].endswith("kernels")
 
 
 def test_an_offer_of_nothing_costs_one_warning(root, tmp_path, monkeypatch, caplog):
