@@ -1,4 +1,4 @@
-"""What a binary assumes of the machine that loads it."""
+"""Facts about this machine: its C library, its processor, and its folders and mounts."""
 
 import os
 import sys

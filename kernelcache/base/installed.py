@@ -1,11 +1,7 @@
 """What pip and other installers record of the packages that they install."""
 
-import re
 from collections.abc import Iterable
 from pathlib import Path
-
-# Scripts, the installer's own notes and bytecode depend on where and how it was installed.
-_INSTALLERS_ROW = re.compile(rb"^\.\./|\.dist-info/|\.pyc,")
 
 
 def package_infos(sites: Iterable[str | Path]) -> list[Path]:
@@ -23,4 +19,9 @@ def recorded_files(info: Path, start: bytes = b"") -> list[bytes]:
     except (FileNotFoundError, NotADirectoryError):
         return []
     rows = text.splitlines() if start in text else []
-    return sorted(row for row in rows if row.startswith(start) and not _INSTALLERS_ROW.search(row))
+    return sorted(row for row in rows if row.startswith(start) and not _is_installers(row))
+
+
+def _is_installers(row: bytes) -> bool:
+    """Scripts, the installer's own notes and bytecode depend on where and how it was installed."""
+    return row.startswith(b"../") or b".dist-info/" in row or b".pyc," in row

@@ -33,9 +33,8 @@ class Library:
     """For `load`: the N of a target such as `cuda:N`."""
 
     def __post_init__(self) -> None:
-        self.__dict__.update(
-            path=Path(self.path), extras=self.extras or {}, metadata=self.metadata or {}
-        )
+        path = self.path if isinstance(self.path, Path) else Path(self.path)
+        self.__dict__.update(path=path, extras=self.extras or {}, metadata=self.metadata or {})
 
 
 @dataclass(eq=False, repr=False)

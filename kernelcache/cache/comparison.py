@@ -10,6 +10,7 @@ SAME, UNCOMPARED, DIFFERS = RESULTS = ("same", "uncompared", "differs")
 """From the best to the worst."""
 
 _PREMISE = "if "
+"""Begins the name of a part that is no code. Where it differs, the code may rightly differ too."""
 _WORD = rb"(?:[\w.+@~=-]|[\xc2-\xef][\x80-\xbf]{1,2})++"
 # What changes with the place of a build: a path, or a name that nvcc derives from one. A path must
 # be long enough not to occur by chance in machine code.

@@ -10,7 +10,7 @@ from dataclasses import KW_ONLY, dataclass, field
 log = logging.getLogger("kernelcache")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Event:
     """One thing that happened."""
 
