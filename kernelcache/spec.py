@@ -33,7 +33,12 @@ _NO_DEFINES: Mapping[str, str] = MappingProxyType({})
 
 @dataclass(frozen=True, init=False, eq=False)
 class KernelSpec:
-    """What to build. Relative paths in `source` and `include_dirs` are fixed on construction."""
+    """What to build. Relative paths in `source` and `include_dirs` are fixed on construction.
+
+    `flags` and `link_flags` may each be one string, which is split into words with no shell. Their
+    relative paths start from the current folder at each load. In `defines`, `None` and `True` mean
+    1, and NumPy's numbers and enums stand for their values. `target` may be a `torch.device`.
+    """
 
     source: str | Path | Source | tuple[str | Path | Source, ...]
     functions: tuple[str, ...]
