@@ -167,15 +167,16 @@ def _expand(kernel: _Kernel, base: Path, where: str, so_far: int) -> Iterator[Jo
         include_dirs=[base / os.path.expanduser(folder) for folder in kernel.include_dirs],
         **kernel.model_dump(exclude={"source", "include_dirs", "target", "matrix"}),
     )
-    # Paths in flags and in response files (@FILE) start at the manifest, so they are fixed now.
-    flags = split_flags(spec, str(base))
-    if flags.roots or any("@" in word for word in spec.flags + spec.link_flags):
-        spec = moved(spec, flags, str)
     problem = next(filter(None, map(_absence, sources)), None)
-    for aim in kernel.target or [""]:
+    for target in kernel.target or [""]:
+        aimed = spec.replace(target=target or None)
+        # Paths in flags and in response files (@FILE) start at the manifest, so they are fixed now.
+        flags = split_flags(aimed, str(base))
+        if flags.roots or any("@" in word for word in spec.flags + spec.link_flags):
+            aimed = moved(aimed, flags, str)
         for values in itertools.product(*kernel.matrix.values()):
             chosen = dict(zip(kernel.matrix, values, strict=True))
-            each = spec.replace(target=aim or None, defines=kernel.defines | chosen)
+            each = aimed.replace(defines=kernel.defines | chosen)
             variant = " ".join(f"{name}={each.defines[name]}" for name in chosen)
             yield Job(each, where, variant, problem)
 

@@ -42,6 +42,12 @@ def test_a_matrix_and_targets_multiply(tmp_path):
     )
 
 
+def test_the_flags_of_an_adapters_target_stay_as_written(tmp_path):
+    text = '[[kernel]]\nsource = "k.c"\nflags = "-Iinc"\ntarget = ["cpu", "wasm"]'
+    native, adapted = (job.spec.flags for job in read_jobs(write(tmp_path / "k.toml", text)))
+    assert str(tmp_path / "inc") in " ".join(native) and adapted == ("-Iinc",)
+
+
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
 @pytest.mark.parametrize("name", ["k.toml", "k.jsonl"])
 def test_another_encoding_is_refused_by_name(tmp_path, name, encoding):
