@@ -4,10 +4,12 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
+from functools import partial
 
 from kernelcache.adapters.toolchain.arguments import parse
 from kernelcache.adapters.toolchain.compilers import Evidence, Tool, ToolContext
 from kernelcache.adapters.toolchain.probe import Probe
+from kernelcache.base.threads import in_parallel
 from kernelcache.errors import ToolchainError
 
 _PROGRAMS = ("nvcc", "ptxas", "cudafe++", "fatbinary", "nvlink", "nvcc.profile")
@@ -26,12 +28,14 @@ def probe_nvcc(
     here = os.path.realpath(values["_HERE_"])
     top = os.path.dirname(here)
     probe.note_wrappers([os.path.join(here, "nvcc")])
-    for name in _PROGRAMS:
-        probe.file(os.path.join(here, name))
-    probe.file(os.path.join(values.get("CICC_PATH", f"{top}/nvvm/bin"), "cicc"))
-    probe.file(
-        os.path.join(values.get("NVVMIR_LIBRARY_DIR", f"{top}/nvvm/libdevice"), "libdevice.10.bc")
-    )
+    files = [
+        os.path.join(values.get("CICC_PATH", f"{top}/nvvm/bin"), "cicc"),
+        *(os.path.join(here, name) for name in _PROGRAMS),
+        os.path.join(values.get("NVVMIR_LIBRARY_DIR", f"{top}/nvvm/libdevice"), "libdevice.10.bc"),
+    ]
+    in_parallel([partial(context.stamps.digest, path) for path in files])  # About 200 MB in all.
+    for path in files:
+        probe.file(path)
 
     def folders(name: str) -> list[str]:
         arguments = parse(shlex.split(values.get(name, "")))
