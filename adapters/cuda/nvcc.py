@@ -1,11 +1,15 @@
 """Building a shared library with nvcc."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from kernelcache.adapters.cuda.architectures import CudaArch
 from kernelcache.adapters.cuda.device_kernels import kernels_in_ptx, refuse_kernels
+from kernelcache.adapters.cuda.nvcc_passes import KEPT, list_passes
 from kernelcache.adapters.shared_library import command_lines, objects
 from kernelcache.adapters.shared_library.builder import Builder
 from kernelcache.adapters.shared_library.recipe import Glue
@@ -19,11 +23,11 @@ from kernelcache.adapters.toolchain.arguments import (
     parse_for_linker,
     words_of,
 )
+from kernelcache.base.threads import in_parallel
 from kernelcache.cache.action import Outputs
 from kernelcache.errors import SpecError
 
 _SOURCE = "kc.unit.cu"
-_KEPT = "kc.kept"
 # nvcc runs its passes through a shell, and splits values at commas.
 _PLAIN_VALUE = re.compile(r"[\w.+-]*", re.ASCII)
 _PLAIN_PATHS = re.compile(r"[\w./=+@-]*")
@@ -45,7 +49,7 @@ class NvccBuilder(Builder):
         given, late = self._given()
         late |= {name: text for name, text in defines.items() if not _PLAIN_VALUE.fullmatch(text)}
         early = {name: text for name, text in defines.items() if name not in late}
-        (space.folder / _KEPT).mkdir()
+        (space.folder / KEPT).mkdir()
         recorder = space.recorder()
         texts = source.write(space, _SOURCE, late)
         for_host = [*command_lines.code_generation(recipe), *source.search_flags]
@@ -58,18 +62,27 @@ class NvccBuilder(Builder):
             *command_lines.search_flags(recipe),
             *words_of(given),
             *objects.define_flags(early),
-            *("--keep", "--keep-dir", _KEPT, "-c", _SOURCE, "-o", objects.OBJECT),
+            *("--keep", "--keep-dir", KEPT, "-c", _SOURCE, "-o", objects.OBJECT),
         ]
-        finished = space.run(command)
-        space.accept(finished, f"compiling {source.unit.name}")
 
         # Each pass, the host's and every device's, leaves its preprocessed text.
-        def passes() -> Iterator[str]:
-            return map(space.read, space.folder.glob(f"{_KEPT}/*.ii"))
+        def preprocessed() -> Iterator[str]:
+            return map(space.read, space.folder.glob(f"{KEPT}/*.ii"))
 
-        read = dict.fromkeys(name for text in passes() for name in reports.entered_files(text))
-        objects.trace(space, recorder, texts, finished.log, list(read), passes, "cuda")
-        for ptx in map(space.read, space.folder.glob(f"{_KEPT}/*.ptx")):
+        def trace(log: str) -> None:
+            read = dict.fromkeys(chain.from_iterable(map(reports.entered_files, preprocessed())))
+            objects.trace(space, recorder, texts, log, list(read), preprocessed, "cuda")
+
+        passes = list_passes(space, command, f"/{recipe.action.label.name}/{source.shown}")
+        finished = passes.run_early() if passes else space.run(command)
+        if not finished.failure:
+            jobs: list[Callable[[], Any]] = [partial(trace, finished.log)]
+            if passes:
+                finished = passes.add(in_parallel([partial(passes.run, passes.last), *jobs])[0])
+            else:
+                jobs[0]()
+        space.accept(finished, f"compiling {source.unit.name}")
+        for ptx in map(space.read, space.folder.glob(f"{KEPT}/*.ptx")):
             refuse_kernels(kernels_in_ptx(ptx, recipe.request.spec.functions))
         return space.built(objects.OBJECT, recorder)
 
