@@ -14,7 +14,14 @@ _USAGE = """usage: kernelcache-cc COMPILER ARG...
 
 Runs gcc, clang or nvcc, and keeps what it compiles in the kernel cache. For example:
   kernelcache-cc g++ -O2 -c add.cpp -o add.o
-  cmake -B build -DCMAKE_CXX_COMPILER_LAUNCHER=kernelcache-cc"""
+  cmake -B build -DCMAKE_CXX_COMPILER_LAUNCHER=kernelcache-cc
+
+Messages pass through a pipe, so they have colour only with -fdiagnostics-color=always. Those of
+nvcc's host compiler are in English. A command that also links needs a linker with
+--dependency-file, such as GNU ld 2.35.
+
+`kernelcache-nvcc ARG...` does the same for the nvcc that KERNELCACHE_NVCC names. Without that
+variable, it looks in CUDA_HOME or CUDA_PATH, or else on PATH and in /usr/local/cuda."""
 # Set for all that `kernelcache-nvcc` starts.
 _INSIDE = "KC_INSIDE_NVCC"
 
@@ -27,9 +34,9 @@ def cc() -> int:
     if not compiler or compiler.startswith("-"):
         print(_USAGE, file=sys.stderr)
         return 2
-    if (name := os.path.basename(compiler)) == "kernelcache-nvcc":
+    if os.path.basename(compiler) == "kernelcache-nvcc":
         return _hand_over(compiler, words)
-    return _launch(compiler, words, "nvcc" in name)
+    return _launch(compiler, words)
 
 
 def nvcc() -> int:
@@ -38,16 +45,19 @@ def nvcc() -> int:
     os.environ[_INSIDE] = "1"
     from kernelcache.launcher.deepgemm import find_nvcc
 
-    return _launch(find_nvcc(os.environ), sys.argv[1:], True)
+    return _launch(find_nvcc(os.environ), sys.argv[1:], is_nvcc=True)
 
 
 def automatic() -> int:
     """For a program that believes it has started the compiler."""
     compiler, *words = sys.argv[1:]
-    return _launch(compiler, words, "nvcc" in os.path.basename(compiler), unasked=True)
+    return _launch(compiler, words, unasked=True)
 
 
-def _launch(compiler: str, words: list[str], is_nvcc: bool, unasked: bool = False) -> int:
+def _launch(
+    compiler: str, words: list[str], *, is_nvcc: bool = False, unasked: bool = False
+) -> int:
+    is_nvcc = is_nvcc or "nvcc" in os.path.basename(compiler)
     gc.disable()  # The process is short, and collecting is a tenth of its imports' time.
     _restore_locale()
     routing.hide_stand_ins()

@@ -55,6 +55,7 @@ def held_places(
             held |= _unmapped(folders, command, "debug")
         if any(map(_ASKS_FOR_PATHS.search, compiled.texts)):
             held |= {*folders} if command.is_nvcc else _unmapped(folders, command, "macro")
+    # DeepGEMM's source has a new path each time, so its names keep the hash of the first one.
     if command.is_nvcc and not deepgemm.is_kernel(command) and any(map(_MODULE_NAME.search, code)):
         held.add(SOURCE)
         # The name may also hold nvcc's process number, so that two such objects can be linked.

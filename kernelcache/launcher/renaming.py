@@ -1,7 +1,8 @@
 """Using a result under another temporary name, by writing that name over the old one.
 
 A program that compiles in `mkdtemp()` with -g, as setuptools does, never repeats a path. The names
-have one length, so nothing else in the file moves. `pins.loose_names` says where this is right.
+have one length, so nothing else in the file moves, and the build ID stays as it was.
+`pins.loose_names` says where this is right.
 """
 
 import os
