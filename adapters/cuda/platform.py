@@ -26,6 +26,7 @@ _PORTABLE = re.compile(
     r"|(no-)?(deprecated-gpu|default-stream|ext-lambda|missing-launch))"
     r"|-f(?!tz|mad|atbin|orward-unknown)|-m(arch|tune|cpu|avx|sse|fma|f16c)"
 )
+# From this release on, a driver runs the same cubins on Tegra chips as on other GPUs.
 _ONE_KIND_OF_CUBIN = (13, 2)
 _NATIVE = "native"
 _MAPS = Path("/proc/self/maps")
@@ -137,11 +138,8 @@ class Cuda(NativePlatform):
         For a GPU of this machine that is newer than the compiler, that is an older architecture.
         Raises ToolchainError if it cannot build one, or if this GPU's driver would refuse it.
         """
-        name, release = (
-            identity.get("nvcc") or identity["compiler"],
-            releases.of_toolchain(identity),
-        )
-        listed = parse_all(",".join(known))
+        name = identity.get("nvcc") or identity["compiler"]
+        release, listed = releases.of_toolchain(identity), parse_all(",".join(known))
         for arch in map(CudaArch.parse, target.archs):
             if releases.can_build(arch, release, listed):
                 continue

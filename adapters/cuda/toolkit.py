@@ -13,9 +13,10 @@ from kernelcache.adapters.toolchain.host_compiler import find_host_compiler
 from kernelcache.base.host import working_folder
 from kernelcache.errors import ToolchainError
 
+_FLAG_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 # nvcc's own, and those that nvcc.profile adds to rather than sets.
 NVCC_VARIABLES = (
-    *("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "INCLUDES", "SYSTEM_INCLUDES", "LIBRARIES"),
+    *(*_FLAG_VARIABLES, "INCLUDES", "SYSTEM_INCLUDES", "LIBRARIES"),
     *("CUDAFE_FLAGS", "PTXAS_FLAGS", "OCG_FLAGS", "NVVM_FLAGS"),
 )
 DEFAULT_HOME = "/usr/local/cuda"
@@ -28,7 +29,7 @@ def find_compilers(context: ToolContext) -> list[Tool]:
     """nvcc, and the host compiler: the one that its variables name, or that of CPU kernels."""
     environ = context.environ
     nvcc = _find_nvcc(environ)
-    words = (environ.get(name, "").split() for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"))
+    words = (environ.get(name, "").split() for name in _FLAG_VARIABLES)
     chosen = take_host_compiler(chain(*words))[0] or environ.get("NVCC_CCBIN", "")
     compiler = find_host_compiler(
         context, chosen and _for_cxx(chosen, environ), "-ccbin or NVCC_CCBIN"

@@ -1,6 +1,7 @@
 """The compiler launcher: `kernelcache-cc COMPILER ARG...` and `kernelcache-nvcc ARG...`.
 
     routing, automatic  bring a program's compiles here, under `kernelcache run`
+    deepgemm            brings DeepGEMM's here
     command, options    read the command line
     request, actions    make a key of it, and of the compilers
     cached              asks the cache

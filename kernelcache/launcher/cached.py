@@ -1,7 +1,6 @@
 """One command, through the build cache."""
 
 import os
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from kernelcache.cache.hit import Hit
 from kernelcache.errors import StoreError, ToolchainError
 from kernelcache.launcher import actions, renaming
 from kernelcache.launcher.command import NotUnderstood
-from kernelcache.launcher.replay import REPLAY, Replay, say
+from kernelcache.launcher.replay import REPLAY, Replay, say, say_not_stored
 from kernelcache.launcher.request import BACKEND, Request
 from kernelcache.migrations import launcher as old_entries
 from kernelcache.settings import read_settings
@@ -28,15 +27,16 @@ class Missed(NotUnderstood):
 
 
 def compile_once(request: Request) -> None:
-    """Raises KernelCacheError, SystemExit with the status of a compiler that failed, or
-    NotUnderstood if the command is left to the compiler."""
+    """Give the command's results, from the cache or from a compile.
+
+    Raises KernelCacheError, SystemExit with the status of a compiler that failed, or NotUnderstood
+    if the command is left to the compiler.
+    """
     command, builds = request.command, _open()
     compiler, host = command.compiler, command.host_compiler
     tools, missing = actions.find_tools(builds, compiler, command.is_nvcc, host)
-    action, folders = (
-        actions.compile_action(request, tools, missing),
-        actions.folders(request, tools),
-    )
+    action = actions.compile_action(request, tools, missing)
+    folders = actions.folders(request, tools)
     missed = compiled = False
 
     def build(folder: Path) -> Outputs:
@@ -52,7 +52,7 @@ def compile_once(request: Request) -> None:
         store, record, read = hit.store, hit.record, hit.inputs.user
         if compiled:
             if hit.problem and not hit.inputs.untracked:
-                _warn(f"{command.output} was built but not stored: {hit.problem}")
+                say_not_stored(command, hit.problem)
             return
         replay = Replay.decode(store.read_blob(record.files[EXTRA + REPLAY]))
         if old_entries.is_old(record):
@@ -76,7 +76,7 @@ def compile_once(request: Request) -> None:
             if missed:  # So that the next miss says why.
                 builds.notes.write("untracked", action.request, str(error))
             raise (Missed if missed else NotUnderstood)(str(error)) from None
-        _warn(f"{command.output} was built but not stored: {error}")
+        say_not_stored(command, error)
 
 
 def tell_version(nvcc: str) -> None:
@@ -114,7 +114,3 @@ def note_uncached(compiler: str, why: NotUnderstood) -> None:
 
 def _open() -> BuildCache:
     return BuildCache(read_settings({}, os.environ))
-
-
-def _warn(message: str) -> None:
-    print(f"kernelcache: {message}", file=sys.stderr)

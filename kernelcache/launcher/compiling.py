@@ -1,7 +1,6 @@
 """A miss: running the compiler, giving the user its results, and making an entry of them."""
 
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from kernelcache.base.stamps import ABSENT, Stamps
 from kernelcache.cache.action import Action, Inputs, Library, Outputs
 from kernelcache.launcher import actions, pins
 from kernelcache.launcher.command import Command
-from kernelcache.launcher.replay import REPLAY, Replay, say, write_output
+from kernelcache.launcher.replay import REPLAY, Replay, say, say_not_stored, write_output
 from kernelcache.launcher.request import Request
 from kernelcache.launcher.running import Compiled, read_text, run_compiler
 from kernelcache.launcher.tracing import Trace
@@ -44,7 +43,7 @@ def compile_here(
         action.assume(**actions.assumptions(request, tools, held, loose, said))
         (folder / "replay.json").write_text(replay.encode())
     except OSError as error:  # The build has its files. Only the cache goes without.
-        print(f"kernelcache: {command.output} is not stored: {error}", file=sys.stderr)
+        say_not_stored(command, error)
         raise SystemExit(0) from None
     library = Library(compiled.output, extras={REPLAY: folder / "replay.json"})
     words = list(map(readable, [command.compiler, *command.words]))

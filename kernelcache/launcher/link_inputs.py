@@ -1,4 +1,8 @@
-"""The inputs of a link: the files that the linker read, and those that could take their place."""
+"""The inputs of a link: the files that the linker read, and those that could take their place.
+
+shared_library/linker.py notes less, since a kernel need only run the same. A hit here must give the
+very bytes that the linker would.
+"""
 
 import os
 import re

@@ -123,6 +123,10 @@ def say(stdout: str, stderr: str) -> None:
                 stream.write(os.fsencode(text))
 
 
+def say_not_stored(command: Command, why: object) -> None:
+    say("", f"kernelcache: {command.output} was built but not stored: {why}\n")
+
+
 def _quoted(path: str) -> str:
     """As gcc writes a name for make."""
     blanks = re.sub(r"(\\*)([ \t])", r"\1\1\\\2", path)
