@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from kernelcache.adapters.cuda.architectures import CudaArch
 from kernelcache.adapters.cuda.device_kernels import kernels_in_ptx, refuse_kernels
@@ -76,11 +75,9 @@ class NvccBuilder(Builder):
         passes = list_passes(space, command, f"/{recipe.action.label.name}/{source.shown}")
         finished = passes.run_early() if passes else space.run(command)
         if not finished.failure:
-            jobs: list[Callable[[], Any]] = [partial(trace, finished.log)]
-            if passes:
-                finished = passes.add(in_parallel([partial(passes.run, passes.last), *jobs])[0])
-            else:
-                jobs[0]()
+            jobs: list[Callable[[], object]] = [partial(trace, finished.log)]
+            in_parallel([passes.run_last, *jobs] if passes else jobs)
+        finished = passes.so_far if passes else finished
         space.accept(finished, f"compiling {source.unit.name}")
         for ptx in map(space.read, space.folder.glob(f"{KEPT}/*.ptx")):
             refuse_kernels(kernels_in_ptx(ptx, recipe.request.spec.functions))

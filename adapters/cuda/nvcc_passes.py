@@ -59,6 +59,9 @@ class Passes:
                 break
         return self.so_far
 
+    def run_last(self) -> None:
+        self.add(self.run(self.last))
+
     def run(self, words: Sequence[str]) -> Finished:
         return self.space.run(["/usr/bin/env", *map("=".join, self.variables.items()), *words])
 
