@@ -34,4 +34,4 @@ def suggest(wrong: str, valid: Iterable[str]) -> str:
 
     names = sorted(valid)
     nearest = "".join(f" (did you mean {name!r}?)" for name in get_close_matches(wrong, names, 1))
-    return f"{nearest}; valid: {', '.join(names)}"
+    return f"{nearest}; valid: {', '.join(names)}" if names else ""
