@@ -60,6 +60,7 @@ PROGRAMS = {
     "cycle": "f = [USED]; f.append(f)",
     "logger and lock": "log, lock = logging.getLogger('SPARE'), threading.Lock()\n"
     "def f():\n with lock: log.info(math.pi * USED)",
+    "log file": "def f(p): open(os.path.join(p, 'l'), 'a'), p.open(mode='w').write(USED)",
     "variable": "def f(): return os.environ.get('APP_USE', '0')",
     "variable by index": "def f(): return os.environ['APP_USE']",
     "variable by argument": "def get(n): return os.getenv(n)\nf = lambda: get('APP_USE')",
@@ -150,6 +151,9 @@ def test_values_that_compare_equal_differ():
         ("S = (x for x in ())\ndef f(): return S", "S, which f reads, holds a generator"),
         ("def f(): return open('scale.txt').read()", "open, which f reads, opens a file"),
         ("def f(path): return path.read_text()", "f reads a file"),
+        ("def f(load): return load(open('scale.json'))['w']", "opens a file"),
+        ("def f(paths): return open(paths['a']), open(paths.get('x'), 'w')", "opens a file"),
+        ("def f(path): print(path.read_text(), file=open('log', 'a'))", "f reads a file"),
         ("def f(): return eval('A')", "known only when it runs"),
         ("f = []\nfor _ in range(9999): f = [f]", "nested too deeply"),
     ],

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _LOCALS = ("LOAD_FAST", "DEREF")
+_CALLS = ("PRECALL",) if "PRECALL" in dis.opmap else ("CALL", "CALL_KW")
+_WRITING = ("w", "a", "x", "wb", "ab", "xb", "wt", "at")
 
 
 class Read(NamedTuple):
@@ -41,6 +43,8 @@ class Listing:
     attributes: set[str] = field(default_factory=set)
     methods: set[str] = field(default_factory=set)
     """The attributes that are called at once, except those of imported modules."""
+    opens_to_write: set[bool] = field(default_factory=set)
+    """For each use of the name `open`, whether it is a call that is given a mode for writing."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -63,6 +67,8 @@ def _add(code: CodeType, found: Listing) -> None:
                 found.constants.append(constant)
             continue
         found.steps.append((step.opname, step.arg, step.argval))
+        if step.argval == "open" and step.opname in _ATTRIBUTES + _GLOBALS:
+            found.opens_to_write.add(_is_given_a_writing_mode(steps[at + 1 :]))
         if step.opname in _ATTRIBUTES:
             found.attributes.add(step.argval)
             if step.opname == "LOAD_METHOD" or "NULL|self" in step.argrepr:
@@ -104,6 +110,21 @@ def _argument(steps: list[dis.Instruction]) -> str | None:
             used = step.opname in ("PRECALL", "CALL", "BINARY_SUBSCR") or step.argrepr == "[]"
             return given[0] if used and given and isinstance(given[0], str) else None
     return None
+
+
+def _is_given_a_writing_mode(steps: list[dis.Instruction]) -> bool:
+    """`steps` follow the load of a function. Only constants that are its own arguments count."""
+    stack: list[object] = []
+    for step in steps[steps[0].opname == "PUSH_NULL" :]:
+        if step.opname in _CALLS and len(stack) <= (step.arg or 0) + 1:
+            return any(argument in _WRITING for argument in stack)
+        depth = len(stack) + dis.stack_effect(step.opcode, step.arg, jump=False)
+        if step.opname == "LOAD_CONST":
+            stack.append(step.argval)
+        elif step.opname != "KW_NAMES":  # Any other step leaves a value that is no constant on top.
+            kept = stack[: max(depth - 1, 0)]
+            stack = kept + [None] * (depth - len(kept))
+    return False
 
 
 def _imports(steps: list[dis.Instruction], at: int) -> Iterator[tuple[str, Import]]:

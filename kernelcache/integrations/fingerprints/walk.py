@@ -34,7 +34,6 @@ _FILE_READERS = {
     *("open", "io.open", "torch.load", "numpy.load", "numpy.loadtxt", "numpy.fromfile"),
     *("numpy.genfromtxt", "numpy.memmap"),
 }
-_WRITING = {"w", "a", "x", "wb", "ab", "xb", "wt", "at"}
 
 
 class Unkeyable(KernelCacheError):
@@ -224,7 +223,7 @@ class _Walk:
         parts: list[object] = [release, _digest(code.steps), self.key(code.constants, True)]
         parts.append(self._at(f"a default argument of {name}", given, whole))
         parts.append(self._at(name, (unnamed, vars(function) if own else None), whole))
-        if own and _opens(code) and not _writes(code):
+        if own and _reads_by_method(code):
             raise Unkeyable(f"{name} reads a file, whose content cannot be keyed")
         outer = self._place
         for read in code.reads:
@@ -287,7 +286,7 @@ class _Walk:
     def _check(self, name: str, code: Listing) -> None:
         if name in _UNSEEN_CODE:
             raise self.refusal("reaches code that is known only when it runs")
-        if name in _FILE_READERS and not _writes(code):
+        if name in _FILE_READERS and not (name.endswith("open") and _only_writes(code)):
             raise self.refusal("opens a file, whose content cannot be keyed")
 
     def _at(self, place: str, value: object, whole: bool) -> str:
@@ -327,15 +326,16 @@ def _module_of(value: object) -> tuple[str, str | None]:
     return str(name), scope.get("__file__") or package.get("__file__")
 
 
-def _opens(code: Listing) -> bool:
+def _reads_by_method(code: Listing) -> bool:
     """A field of an argument, as in `price.open`, opens nothing."""
     outer = [read.attributes for read in code.reads if read.is_global or read.name in code.imports]
-    return not {"read_text", "read_bytes", "open"}.isdisjoint(code.methods.union(*outer))
+    readers = {"read_text", "read_bytes"} | (set() if _only_writes(code) else {"open"})
+    return not readers.isdisjoint(code.methods.union(*outer))
 
 
-def _writes(code: Listing) -> bool:
-    """Whether its file is one that it writes, such as a log."""
-    return not _WRITING.isdisjoint(map(str, code.constants))
+def _only_writes(code: Listing) -> bool:
+    """Whether each file that it opens is one that it writes, such as a log."""
+    return code.opens_to_write == {True}
 
 
 def _may_name(variable: str, text: str) -> bool:
