@@ -98,11 +98,16 @@ report(value=gradient(), shifted=shifted(np.float32(1)).item())
     assert "jit_cube" not in site.log
 
 
-def test_processes_that_compile_together_keep_jaxs_cache(warm, script, tmp_path):
+@pytest.mark.parametrize(
+    ("setting", "advice"),
+    [
+        ({"JAX_SHARE_BINARY_BETWEEN_HOSTS": 1}, "turn jax_share_binary_between_hosts off"),
+        ({"JAX_ENABLE_COMPILATION_CACHE": 0}, "jax_enable_compilation_cache is on"),
+    ],
+)
+def test_a_compile_that_no_entry_covers_fails_strict(warm, script, tmp_path, setting, advice):
     site = warm.copy_to(tmp_path / "site")
     strict = ("-m", "kernelcache", "run", "--strict", "--", sys.executable, script)
-    started = site.start(*strict, JAX_SHARE_BINARY_BETWEEN_HOSTS=1, KERNELCACHE_ON_MISS="error")
-    done = finish(started, status=1)
+    done = finish(site.start(*strict, **setting, KERNELCACHE_ON_MISS="error"), status=1)
     assert json.loads(done.stdout) == {"value": RIGHT, "compiles": 1}
-    assert "turn jax_share_binary_between_hosts off" in done.stderr
-    assert "XLA compiled jit_cube" in done.stderr
+    assert advice in done.stderr and "XLA compiled jit_cube" in done.stderr

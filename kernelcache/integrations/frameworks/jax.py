@@ -1,6 +1,7 @@
 """JAX's persistent compilation cache: one entry for each executable, however quick its compile."""
 
 import copy
+import functools
 import hashlib
 import os
 import re
@@ -26,6 +27,7 @@ TRIGGER = ("jax._src.compiler", "jax._src.dispatch")
 
 _FILE = "executable.bin"
 _WRITTEN = "cache_key compile_time_secs module_name backend executable"
+_CACHE_OFF = "JAX did not look in its cache; see that jax_enable_compilation_cache is on"
 # They say where XLA keeps side caches, below JAX's own cache folder. JAX keys them all the same.
 _PATH_OPTIONS = ("xla_gpu_per_fusion_autotune_cache_dir", "xla_gpu_kernel_cache_file")
 _SETTINGS = ("enable_pgle", "compilation_cache_expect_pgle", "share_binary_between_hosts")
@@ -73,6 +75,15 @@ def _attach_compiler(compiler: ModuleType, cache: Cache) -> None:
     own_cache = require(theirs, "_get_cache", "backend")
     own_key = require_named(theirs, "get_cache_key", "compile_options")
     scope = Scope()
+
+    @functools.wraps(build)
+    def build_or_report(*args: Any, **kwargs: Any) -> Any:
+        """With its cache off, JAX compiles without a look-up."""
+        executable, call = build(*args, **kwargs), scope.current
+        if call and not (call.group or _why_together(compiler, call.arguments["backend"])):
+            name = call.arguments["computation"].operation.attributes["sym_name"].value
+            compiled_outside("jax", f"XLA compiled {name}", _CACHE_OFF, cache)
+        return executable
 
     def get_cache(backend: Any) -> Any:
         """During a compile, JAX takes that compile's group for its cache."""
@@ -128,7 +139,7 @@ def _attach_compiler(compiler: ModuleType, cache: Cache) -> None:
         given = arguments(write, *args, **kwargs)
         key, seconds, name, backend, executable = map(given.__getitem__, _WRITTEN.split())
         if not (scope.current and (group := scope.current.group)):
-            advice = _why_together(compiler, backend) or "JAX did not look for it in its cache"
+            advice = _why_together(compiler, backend) or _CACHE_OFF
             compiled_outside("jax", f"XLA compiled {name}", advice, cache)
             write(*args, **kwargs)
             return
@@ -142,7 +153,7 @@ def _attach_compiler(compiler: ModuleType, cache: Cache) -> None:
     replace_function("jax", own_key, get_cache_key)
     replace_function("jax", read, cache_read)
     replace_function("jax", write, cache_write)
-    replace_function("jax", build, scope.wrap(build))
+    replace_function("jax", build, scope.wrap(build_or_report))
 
 
 def _note_parts(keys: ModuleType) -> None:
