@@ -1,7 +1,7 @@
 """What a graph depends on and torch's keys leave out, as named parts of a key.
 
-torch keys an operator by its name, and a pass by what its `uuid()` says. A graph that involves no
-foreign code has no parts.
+torch keys an operator by its name, and a pass by what its `uuid()` says. Most graphs involve no
+foreign code, and have no parts.
 """
 
 import re
@@ -26,6 +26,7 @@ from kernelcache.integrations.frameworks.inductor.wrappers import (
     is_foreign,
     unwrapped,
 )
+from kernelcache.integrations.frameworks.triton.values import compiler_variables
 
 Named = Iterator[tuple[str, Any]]
 
@@ -74,6 +75,8 @@ class Keys:
         by_machine = config.cpp.threads < 1 and not config.cpp.dynamic_threads
         if by_machine and not KEYS_THREADS and any(t.device.type == "cpu" for t in tensors):
             parts["threads"] = str(torch.get_num_threads())
+        if any(tensor.device.type != "cpu" for tensor in tensors):
+            parts |= compiler_variables()  # The graph's pickle holds the kernels' binaries.
         return parts
 
     def settle(self, prints: Prints) -> None:

@@ -48,6 +48,7 @@ def attach(triton: ModuleType, cache: Cache) -> None:
     for name in ("src", "cache_key", "get_capture_scope"):
         require(require(import_module("triton.runtime.jit"), "JITCallable"), name)
     compiler, build = map(import_module, ("triton.compiler.compiler", "triton.runtime.build"))
+    require(compiler, "get_cache_invalidating_env_vars")
     compile_kernel = require_named(compiler, "compile", "src options")
     compile_c = getattr(build, "_compile_so", None) or require(build, "compile_module_from_src")
 

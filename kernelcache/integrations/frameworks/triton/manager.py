@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelcache.integrations import Cache, FileGroup, Headers, digest
-from kernelcache.integrations.frameworks.triton.values import Values
+from kernelcache.integrations.frameworks.triton.values import Values, compiler_variables
 from kernelcache.integrations.patches import Scope
 
 scope = Scope()
@@ -172,7 +172,7 @@ def _about(given: Mapping[str, Any]) -> dict[str, object]:
         tools = sys.modules["triton.compiler"].make_backend(target).hash()
         release = re.search(r"V(\d[\d.]+)", tools)
         about["else the release of ptxas"] = release[1] if release else tools
-    return about | sys.modules["triton.compiler.compiler"].get_cache_invalidating_env_vars()  # type: ignore[no-any-return]
+    return about | compiler_variables()
 
 
 def about_source(kernel: Any) -> dict[str, object]:

@@ -20,7 +20,7 @@ from typing import Any
 
 from kernelcache.integrations import Cache, FileGroup, phase
 from kernelcache.integrations.frameworks.triton.manager import about_source
-from kernelcache.integrations.frameworks.triton.values import Values
+from kernelcache.integrations.frameworks.triton.values import Values, compiler_variables
 from kernelcache.integrations.patches import replace_function, require
 
 _FILE = "timings.json"
@@ -34,8 +34,7 @@ def attach(triton: ModuleType, cache: Cache, is_debugging: Callable[[], bool]) -
     module = import_module("triton.runtime.autotuner")
     require(require(module, "Autotuner"), "check_disk_cache", "tuning_key configs bench_fn")
     autotune = require(module, "autotune")
-    for name in ("triton_key", "get_cache_invalidating_env_vars"):
-        require(module, name)
+    require(module, "triton_key")
     knob = require(triton.knobs, "autotuning").knob_descriptors["cache"]
 
     def check_disk_cache(self: Any, tuning_key: Any, configs: Any, bench_fn: Any) -> bool:
@@ -116,7 +115,7 @@ def _group(tuner: Any, key: Any, configs: Any, given: dict[str, Any], cache: Cac
             "the tuning key": key,
             "the configurations": hashlib.sha256(_text(configs).encode()).hexdigest(),
             **about_source(kernel),
-            **sys.modules["triton.runtime.autotuner"].get_cache_invalidating_env_vars(),
+            **compiler_variables(),
         },
         cache=cache,
     )
@@ -129,7 +128,7 @@ def _group(tuner: Any, key: Any, configs: Any, given: dict[str, Any], cache: Cac
 def _tritons_key(kernel: Any, key: Any, configs: Any) -> str:
     module = sys.modules["triton.runtime.autotuner"]
     backend = sys.modules["triton.compiler"].make_backend(module.driver.active.get_current_target())
-    variables = sorted(module.get_cache_invalidating_env_vars().items())
+    variables = sorted(compiler_variables().items())
     text = _text([module.triton_key(), backend.hash(), kernel.cache_key, variables, key, *configs])
     return base64.b32encode(hashlib.sha256(text.encode()).digest()).decode().rstrip("=")
 

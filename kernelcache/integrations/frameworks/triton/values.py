@@ -166,6 +166,12 @@ class Values:
         return value.value if isinstance(value, self._language.constexpr) else value
 
 
+def compiler_variables() -> dict[str, str]:
+    """Those that Triton keys, such as TRITON_DEFAULT_FP_FUSION, if they are set."""
+    compiler = sys.modules.get("triton.compiler.compiler")
+    return dict(compiler.get_cache_invalidating_env_vars()) if compiler else {}
+
+
 def _is_as_hashed(kernel: Any, name: str, callee: Any) -> bool:
     """Triton works out a kernel's key once, and the name may since have got another function."""
     first = vars(kernel).setdefault("_kernelcache_callees", {})

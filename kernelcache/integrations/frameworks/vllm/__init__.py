@@ -1,8 +1,8 @@
 """vLLM: what it learns by inspecting a model's class, and the model that it has compiled.
 
 code         the code and the variables that both depend on
-inspection   the first
-models       the second; `reads` checks the values that went into it
+inspection   storing what a model's class can do
+models       storing a compiled model; `reads` checks the values that went into it
 """
 
 from types import ModuleType

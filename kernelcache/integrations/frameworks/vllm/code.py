@@ -8,6 +8,7 @@ import functools
 import os
 import re
 import sys
+import threading
 from collections.abc import Collection
 from hashlib import sha256
 from importlib import import_module, metadata
@@ -31,6 +32,21 @@ class Installed(NamedTuple):
 
 def envs() -> Any:
     return import_module("vllm.envs")
+
+
+@functools.cache
+def start_hashing() -> threading.Thread:
+    """Hashes the files that a model's key needs, while the program waits for the weights."""
+
+    def work() -> None:
+        _installed()
+        _vllm()
+        if triton := sys.modules.get("triton.runtime.cache"):  # vLLM and Inductor will ask for it.
+            triton.triton_key()
+
+    thread = threading.Thread(target=work, name="kernelcache", daemon=True)
+    thread.start()
+    return thread
 
 
 def describe() -> tuple[dict[str, str], dict[str, str]]:

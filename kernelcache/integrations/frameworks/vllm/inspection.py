@@ -50,6 +50,7 @@ def _group(model: Any, cache: Cache) -> FileGroup:
         name=f"inspection of {model.class_name}",
         kind="support",
         roots={"project": os.path.dirname(next(iter(places)))} if places else {},
+        keyed=("python", "vllm"),
         about=about,
         cache=cache,
     )

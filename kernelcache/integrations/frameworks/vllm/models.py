@@ -26,6 +26,7 @@ from unittest.mock import patch
 import torch
 
 from kernelcache.integrations import Cache, FileGroup, Files, Unkeyable, digest, this_machine
+from kernelcache.integrations.frameworks.triton.values import compiler_variables
 from kernelcache.integrations.frameworks.vllm import code, reads
 from kernelcache.integrations.patches import replace_function, require, require_named
 
@@ -58,7 +59,7 @@ def attach(decorators: ModuleType, cache: Cache) -> None:
     load = require(decorators, "_try_load_aot_compiled_fn", "model aot_compilation_path")
     require(decorators, "_model_hash_key", "fn")
     wrapper = require(decorators, "TorchCompileWithNoGuardsWrapper")
-    aot_compile = require(wrapper, "aot_compile")
+    construct, aot_compile = wrapper.__init__, require(wrapper, "aot_compile")
     manager = require(import_module("vllm.compilation.backends"), "CompilerManager")
     initialize = require_named(manager, "initialize_cache", "cache_dir")
     require(import_module("vllm.compilation.caching"), "aot_compile_hash_factors", "vllm_config")
@@ -66,6 +67,11 @@ def attach(decorators: ModuleType, cache: Cache) -> None:
     require(import_module("torch._dynamo.guards"), "_get_closure_vars", "")
     frames: Any = import_module("torch._dynamo.convert_frame")
     capture = require(frames, "fullgraph_capture")
+
+    @functools.wraps(construct)
+    def construct_and_hash(*args: Any, **kwargs: Any) -> None:
+        construct(*args, **kwargs)
+        code.start_hashing()
 
     @functools.wraps(load)
     def load_stored(model: Any, aot_compilation_path: str) -> Any:
@@ -81,6 +87,7 @@ def attach(decorators: ModuleType, cache: Cache) -> None:
             return loaded[-1] is not None
 
         group = None
+        code.start_hashing().join()
         if _can_be_keyed(model):
             group = _group(model, decorators, Path(aot_compilation_path).parent.name, cache)
             if group.get(accept):
@@ -115,8 +122,8 @@ def attach(decorators: ModuleType, cache: Cache) -> None:
             self.cache.clear()
 
     replace_function(decorators.__name__, load, load_stored)
-    wrapper.aot_compile, manager.initialize_cache = compile_and_store, initialize_cache
-    frames.fullgraph_capture = capture_and_keep
+    wrapper.__init__, wrapper.aot_compile = construct_and_hash, compile_and_store
+    manager.initialize_cache, frames.fullgraph_capture = initialize_cache, capture_and_keep
 
 
 @contextmanager
@@ -173,7 +180,7 @@ def _group(model: Any, decorators: Any, rank: str, cache: Cache) -> FileGroup:
     on_cpu = platform.is_cpu()
     return FileGroup(
         "vllm",
-        parts | {"threads": str(torch.get_num_threads()) if on_cpu else None},
+        parts | ({"threads": str(torch.get_num_threads())} if on_cpu else compiler_variables()),
         name=f"{type(model).__name__} {rank}",
         target="cpu" if on_cpu else "gpu",
         device=not on_cpu and platform.get_device_name(),
