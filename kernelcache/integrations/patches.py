@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -12,6 +13,9 @@ from typing import Any
 from kernelcache.compat.shared import ORIGINAL, note_uncached
 from kernelcache.integrations.groups import Cache, FileGroup
 from kernelcache.integrations.named_files import Files
+
+Original = Callable[..., Any]
+"""A framework's function, as `around` gives it to a wrapper."""
 
 
 class Unsupported(Exception):
@@ -116,6 +120,19 @@ class Scope:
                 return files
         call.group, call.files = group, call.held.enter_context(group.claim())
         return call.files
+
+
+def around(original: Original, wrapper: Callable[..., Any]) -> Any:
+    """A function to put in the original's place. It calls `wrapper` with the original first."""
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    for name in ("cache_clear", "cache_info"):
+        if hasattr(original, name):
+            setattr(call, name, getattr(original, name))
+    return call
 
 
 def replace_function(package: str, old: Any, new: Any) -> None:

@@ -1,1 +1,1 @@
-"""One file for each framework whose cache is kept in our store."""
+"""One file or folder for each framework whose cache is kept in our store."""

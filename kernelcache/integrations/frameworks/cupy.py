@@ -115,7 +115,7 @@ class _Backend:
         *wrappers, nvcc = _nvcc()[0]
         if os.path.basename(nvcc) != "nvcc" or not {*map(os.path.basename, wrappers)} <= _CACHES:
             return None
-        return find_tools(nvcc, self._cache, os.environ.get("NVCC_CCBIN", "g++"))
+        return find_tools(nvcc, self._cache, os.environ.get("NVCC_CCBIN") or "g++")
 
 
 def _nvcc() -> tuple[list[str], list[str]]:

@@ -98,6 +98,7 @@ class _Module:
             target=f"cuda:{architecture[0]}" if architecture else "cpu",
             toolchain=toolchain,
             headers=headers,
+            keyed=["tvm_ffi"],
             cache=cache,
         )
 

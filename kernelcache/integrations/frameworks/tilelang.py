@@ -59,10 +59,10 @@ _CALLBACKS = ("tilelang_callback_cuda_postproc", "tilelang_callback_c_host_postp
 _scope = Scope()
 
 
-def attach(cache: ModuleType, store: Cache) -> None:
+def attach(package: ModuleType, cache: Cache) -> None:
     require_version("TileLang", require(import_module("tilelang"), "__version__"), "0.1.12")
     theirs = import_module("tilelang.cache.kernel_cache")
-    dispatch = require(cache, "_dispatch_map")
+    dispatch = require(package, "_dispatch_map")
     for name in ("JITKernel", "CachedTextSource", "env"):
         require(theirs, name)
     for backend in _BACKENDS:
@@ -81,9 +81,9 @@ def attach(cache: ModuleType, store: Cache) -> None:
             command = finders[kind]()
         except RuntimeError:  # There is no CUDA toolkit.
             return None
-        return find_tools(command, store) if command else None
+        return find_tools(command, cache) if command else None
 
-    members = {"_theirs": theirs, "_store": store, "_tools": staticmethod(tools)}
+    members = {"_theirs": theirs, "_kernelcache": cache, "_tools": staticmethod(tools)}
     for backend in _BACKENDS:
         base = type(dispatch[backend])
         # Early releases make each class a singleton, through an attribute that we would inherit.
@@ -118,7 +118,7 @@ class _Stored:
     """Goes before one of TileLang's cache classes, whose memory tier and key it keeps."""
 
     _theirs: Any
-    _store: Cache
+    _kernelcache: Cache
     _tools: Callable[[str], Tools | None]
 
     def cached(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -224,7 +224,7 @@ class _Stored:
             headers=headers,
             keyed=["tilelang", "compiler"],
             about=lambda: _about(options),
-            cache=self._store,
+            cache=self._kernelcache,
         )
         for callback in _CALLBACKS:
             if import_module("tvm_ffi").get_global_func(callback, allow_missing=True):

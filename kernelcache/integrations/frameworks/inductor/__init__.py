@@ -2,9 +2,10 @@
 
 keys       what a graph depends on that torch's key leaves out; `operators` and `wrappers` help
 labels     a graph's name and description
-graphs     looking graphs up, and storing them
-eager      running a graph uncompiled after a miss
+graphs     looking graphs up, and storing them; `quoted_lines` and `compared` help
 binaries   the same for C++
+session    what those two share
+eager      running a graph uncompiled after a miss
 sources    mending Inductor's folder, in which it goes on working
 """
 
@@ -15,7 +16,13 @@ from types import ModuleType
 from typing import Any
 
 from kernelcache.integrations import Cache, phase
-from kernelcache.integrations.patches import replace_function, require, require_named
+from kernelcache.integrations.patches import (
+    Original,
+    around,
+    replace_function,
+    require,
+    require_named,
+)
 
 TRIGGER = (
     "torch",  # Before the program defines an operator,
@@ -47,7 +54,7 @@ def attach(module: ModuleType, cache: Cache) -> None:
         _attach_compiler(module, cache)
 
 
-def _trace(original: Callable[..., Any], /, code: Any, *args: Any, **kwargs: Any) -> Any:
+def _trace(original: Original, /, code: Any, *args: Any, **kwargs: Any) -> Any:
     # A method's code may be a decorator's, so its object's class says more.
     owner = args[1].get("self") if len(args) > 1 else None
     name = code.co_qualname if owner is None else type(owner).__name__
@@ -102,20 +109,9 @@ def _wrap(seams: list[tuple[Any, str, Callable[..., Any]]]) -> None:
     """All or none. Each wrapper takes the original as its first argument."""
     originals = [require(owner, name) for owner, name, _ in seams]
     for original, (owner, name, wrapper) in zip(originals, seams, strict=True):
-        wrapped = _around(original, wrapper)
+        wrapped = around(original, wrapper)
         if isinstance(owner, ModuleType):
             replace_function("torch", original, wrapped)
         else:
             is_method = vars(owner).get(name) is original
             setattr(owner, name, wrapped if is_method else staticmethod(wrapped))
-
-
-def _around(original: Any, wrapper: Callable[..., Any]) -> Any:
-    @functools.wraps(original)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    for name in ("cache_clear", "cache_info"):
-        if hasattr(original, name):
-            setattr(call, name, getattr(original, name))
-    return call

@@ -13,9 +13,7 @@ import torch
 from kernelcache.errors import ToolchainError
 from kernelcache.integrations import FileGroup, Files, fingerprint
 from kernelcache.integrations.frameworks.inductor.session import Session
-from kernelcache.integrations.patches import arguments
-
-Original = Callable[..., Any]
+from kernelcache.integrations.patches import Original, arguments
 
 QUESTIONS = (
     "cpp_compiler_search",

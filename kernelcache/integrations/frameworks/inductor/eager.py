@@ -4,14 +4,13 @@ A forward graph gives way to the graph that Dynamo captured, which autograd then
 usual. A backward graph can miss by itself, after its forward has hit. It runs operator by operator.
 """
 
-from collections.abc import Callable
 from contextvars import ContextVar
 from importlib import import_module
 from typing import Any
 
 import torch
 
-Original = Callable[..., Any]
+from kernelcache.integrations.patches import Original
 
 _has_fallback: ContextVar[bool] = ContextVar("kernelcache_eager", default=False)
 """Whether Dynamo is the caller. Others, such as vLLM and AOTInductor, need compiled files."""

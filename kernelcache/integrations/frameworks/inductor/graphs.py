@@ -10,7 +10,6 @@ import base64
 import functools
 import json
 import secrets
-from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -30,9 +29,7 @@ from kernelcache.integrations.frameworks.inductor.labels import (
 )
 from kernelcache.integrations.frameworks.inductor.quoted_lines import blanked
 from kernelcache.integrations.frameworks.inductor.session import Session
-from kernelcache.integrations.patches import arguments
-
-Original = Callable[..., Any]
+from kernelcache.integrations.patches import Original, arguments
 
 _POINTERS = "pointers.json"
 """In an entry of AOTAutograd's: the key and the parts of each FX graph that has parts."""

@@ -18,6 +18,7 @@ import torch
 
 from kernelcache.integrations import Unkeyable
 from kernelcache.integrations.frameworks.inductor.wrappers import holds_foreign
+from kernelcache.integrations.patches import Original
 
 Table = Mapping[Any, Any]
 
@@ -43,7 +44,7 @@ usual_decompositions: dict[Any, Any] = {}
 """Inductor's table, before the program could change it."""
 
 
-def record_kernel(original: Callable[..., Any], /, library: Any, *args: Any, **kwargs: Any) -> Any:
+def record_kernel(original: Original, /, library: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps `Library.impl`."""
     result = original(library, *args, **kwargs)
     given = dict(zip(("op_name", "fn", "dispatch_key"), args, strict=False)) | kwargs

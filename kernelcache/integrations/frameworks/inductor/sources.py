@@ -1,19 +1,20 @@
 """Mending the source files in Inductor's folder. Inductor never rewrites one that exists."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from torch._inductor.codecache import write_atomic
 
+from kernelcache.integrations.patches import Original
 
-def write(original: Callable[..., Any], /, content: str | bytes, *args: Any, **kwargs: Any) -> Any:
+
+def write(original: Original, /, content: str | bytes, *args: Any, **kwargs: Any) -> Any:
     _, path = result = original(content, *args, **kwargs)
     _mend(path, content)
     return result
 
 
-def write_graph(original: Callable[..., Any], /, graph: Any) -> Any:
+def write_graph(original: Original, /, graph: Any) -> Any:
     _mend(path := original(graph), graph.source_code)
     return path
 

@@ -25,7 +25,13 @@ from kernelcache.integrations import Cache, Unkeyable, digest
 from kernelcache.integrations.frameworks.numba import builds, keys, libraries
 from kernelcache.integrations.frameworks.numba.builds import Build
 from kernelcache.integrations.frameworks.numba.values import Made, loops, made
-from kernelcache.integrations.patches import arguments, replace_function, require, require_named
+from kernelcache.integrations.patches import (
+    arguments,
+    around,
+    replace_function,
+    require,
+    require_named,
+)
 
 _NEED_THE_COMPILER = (
     "inspect_types",
@@ -170,12 +176,7 @@ def attach(numba: ModuleType, cache: Cache) -> None:
 
 def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
     """Replaces a method with a function that is given the original first."""
-
-    def replace(new: Any) -> None:
-        old = getattr(owner, name)
-        setattr(owner, name, functools.wraps(old)(lambda *a, **k: new(old, *a, **k)))
-
-    return replace
+    return lambda wrapper: setattr(owner, name, around(getattr(owner, name), wrapper))
 
 
 def _attach_functions(cache: Cache) -> None:
