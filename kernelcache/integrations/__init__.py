@@ -2,6 +2,7 @@
 
 from kernelcache.adapters.machine import this_machine
 from kernelcache.base.hashes import digest
+from kernelcache.base.installed import package_infos, recorded_files
 from kernelcache.cache.journal import phase
 from kernelcache.integrations.compilers import Tools, find_tools, identify_compiler
 from kernelcache.integrations.fingerprints import Unkeyable, fingerprint, is_installed
@@ -26,7 +27,9 @@ __all__ = [
     "identify_compiler",
     "install",
     "is_installed",
+    "package_infos",
     "phase",
+    "recorded_files",
     "this_machine",
     "working_folder",
 ]

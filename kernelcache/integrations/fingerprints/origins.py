@@ -7,6 +7,8 @@ import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from kernelcache.base.installed import package_infos, recorded_files
+
 
 @functools.cache
 def release(module: str, file: str | None) -> str:
@@ -27,16 +29,10 @@ def release_unimported(module: str) -> str:
 
 @functools.cache
 def _recorded(site: Path, top: str) -> str:
-    """The installer's hashes of the files. A version would not do, since rebuilds keep theirs."""
+    """A digest of the installer's hashes of the files of one top-level module or package."""
     start = os.fsencode(top) + (b"/" if (site / top).is_dir() else b",")
-    lines = [
-        line
-        for record in site.glob("*.dist-info/RECORD")
-        if start in (text := record.read_bytes())
-        for line in text.splitlines()
-        if line.startswith(start) and b".pyc," not in line
-    ]
-    return hashlib.sha256(b"\n".join(sorted(lines))).hexdigest() if lines else ""
+    rows = sorted(row for info in package_infos([site]) for row in recorded_files(info, start))
+    return hashlib.sha256(b"\n".join(rows)).hexdigest() if rows else ""
 
 
 @functools.cache

@@ -15,12 +15,10 @@ from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kernelcache.integrations import digest
+from kernelcache.integrations import digest, package_infos, recorded_files
 
 # The variables that hold a secret, an address, or a folder that is below HOME unless it is set.
 _LOCAL = re.compile(r".*_(KEY|IPS?|HOST(NAME)?|PORT|CONFIG_ROOT|CACHE_(PATH|DIR)|BUNDLE_INDICES)")
-# In a RECORD, a file that is no script and no note of the installer's. Those hold paths.
-_RECORDED = re.compile(r"^(?!\.\.|[^/\n]*\.dist-info/)([^/,\n]+).*,sha256=.*", re.MULTILINE)
 
 
 class Installed(NamedTuple):
@@ -104,14 +102,15 @@ def _vllm() -> str:
 
 @functools.cache
 def _installed() -> Installed:
-    """By the installer's hashes, since a package that is built again keeps its version."""
     hashes, libraries, plugins = set(), set(), set()
-    for package in metadata.distributions():
-        matches = list(_RECORDED.finditer(package.read_text("RECORD") or ""))
-        tops = {match[1] for match in matches}
-        points = [point for point in package.entry_points if point.group.startswith("vllm.")]
+    for info in package_infos(sys.path):
+        rows = recorded_files(info)
+        folders = {row.partition(b"/")[0] for row in rows}
+        tops = {os.fsdecode(each.partition(b",")[0]) for each in folders}
+        published = metadata.Distribution.at(info).entry_points
+        points = [point for point in published if point.group.startswith("vllm.")]
         plugins |= {point.module.partition(".")[0] for point in points}
         libraries |= set() if points else tops
         if tops and not any(top == "pip" or "kernelcache" in top for top in tops):
-            hashes.add(sha256("".join(sorted(each[0] for each in matches)).encode()).hexdigest())
+            hashes.add(sha256(b"".join(rows)).hexdigest())
     return Installed(digest({"packages": " ".join(sorted(hashes))}), libraries, plugins)
