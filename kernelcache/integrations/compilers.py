@@ -31,7 +31,7 @@ class Tools:
 
 
 def find_tools(command: str | None, cache: KernelCache | None, host: str = "") -> Tools | None:
-    """`host` is the compiler that nvcc is to drive, if not ours."""
+    """`identify_compiler`, with header folders. `host` is what nvcc is to drive, if not ours."""
     context = (cache or default_cache()).planner.context
     environ = {**os.environ, "PWD": working_folder()} | ({"NVCC_CCBIN": host} if host else {})
     try:

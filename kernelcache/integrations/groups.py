@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import Any, ParamSpec, TypeAlias
 
 from kernelcache.adapters.machine import needs_of_files
 from kernelcache.adapters.toolchain.input_recorder import InputRecorder
@@ -32,13 +32,40 @@ PathName: TypeAlias = str | os.PathLike[str]
 Accept: TypeAlias = Callable[[Files], object] | None
 
 _NONE: Mapping[str, Any] = MappingProxyType({})
+_P = ParamSpec("_P")
+
+
+def _or_no_files(put: Callable[_P, Files]) -> Callable[_P, Files]:
+    def try_put(*args: _P.args, **kwargs: _P.kwargs) -> Files:
+        with suppress(StoreError):
+            return put(*args, **kwargs)
+        return Files()
+
+    return try_put
 
 
 class FileGroup:
     """One entry of the store. Its files are stored, checked and evicted together.
 
-    `framework` and `key` find it, and the other arguments say where it fits.
-    docs/reference/file-groups.md describes each of them.
+    docs/reference/file-groups.md describes the arguments. These are the finer points:
+
+    key      A part that is None is left out.
+    name     A miss is compared with the entries whose name is the same up to the first `(`.
+    target   `cuda:native` is this machine's architecture. If either side names none, they match.
+    device   True for this machine's NVIDIA GPU, or else the model's name.
+    machine  An entry fits if each fact that it was stored with is equal here, or is None here.
+    kind     `support` is a compile that kernels need, and `note` saves time but is no compile.
+             `on_miss` and the counts of hits apply only to kernels. `--strict` passes over notes.
+    about    A function that returns the mapping spares a hit the work. A fact whose name starts
+             with `else ` is told only if no other differs. One that starts with `guarded ` is
+             compared only among a key's variants.
+    keyed    Packages by name, `python`, `compiler`, `$VARIABLE`, and what `this_machine` takes.
+    code     It takes an entry's files, and returns text, bytes or paths by name. A name that starts
+             with `if ` is a premise: where it differs, other differences count as not compared.
+             Without `code`, all files are compared, or none if there is `pickles` or `device`.
+
+    Set `name` or `target` before `put` if only the compile shows them. That changes how the entry
+    is listed and selected, but not where it fits.
     """
 
     def __init__(
@@ -110,7 +137,10 @@ class FileGroup:
         )
 
     def refuse(self, why: str) -> None:
-        """Say that the key cannot cover this build. It then misses, and `put` stores nothing."""
+        """Say that the key cannot cover this build. It then misses, and `put` stores nothing.
+
+        `put({})` counts its build.
+        """
         self._action.untracked = why
 
     def may_vary(self, why: str) -> None:
@@ -125,19 +155,26 @@ class FileGroup:
     def get(self, accept: Accept = None) -> Files | None:
         """The files by name, all of them whole; or None. A miss is subject to `on_miss`.
 
-        With `accept`, the files are those of the first variant for which it returns true.
+        With `accept`, the files are those of the first variant for which it returns true, and they
+        outlast an eviction. Without it they are the store's own, so read them at once.
         """
         with self._claim(accept, held=accept is not None) as files:
             return files
 
     @contextmanager
     def claim(self, accept: Accept = None) -> Iterator[Files | None]:
-        """Like `get`, but the files outlast an eviction. After a miss, others wait for the end."""
+        """Like `get`, but the files outlast an eviction. After a miss, others wait for the end.
+
+        The same thread may claim the group again inside the block.
+        """
         with self._claim(accept, held=True) as files:
             yield files
 
     def peek(self, accept: Accept = None) -> Files | None:
-        """Like `get`, but a miss is neither reported nor forbidden: no compile need follow it."""
+        """Like `get`, but a miss is neither reported nor forbidden: no compile need follow it.
+
+        If one does follow, count its miss with `get(lambda files: False)`.
+        """
         search = _Search(self._builds, self._action, accept, held=True)
         return search.files if self._builds.peek(search.action, search.want) else None
 
@@ -171,9 +208,12 @@ class FileGroup:
     ) -> Files:
         """Store bytes or files by name, in place of the variant's earlier ones, and return them.
 
-        A change to a file in `inputs` makes a miss. `machine` holds the facts that these files
-        assume, if not all of the group's. If the store cannot take the files, this warns once and
-        returns copies that last until exit. If there is no room for those, it raises StoreError.
+        Call it on the object that missed, which knows when the build began. A change to a file in
+        `inputs` makes a miss, and if one has changed since then, nothing is stored. `machine` holds
+        the facts that these files assume, if not all of the group's.
+
+        If the store cannot take the files, this warns once and returns copies that last until exit.
+        If there is no room for those, it raises StoreError.
         """
         builds, action, missed = self._builds, self._action, self._missed
         self._missed = None
@@ -201,18 +241,8 @@ class FileGroup:
             builds.warnings.once(label.backend, f"{self.name} was built but not stored: {error}")
             raise
 
-    def try_put(
-        self,
-        files: Mapping[str, Content],
-        inputs: Iterable[PathName] | Trace = (),
-        *,
-        variant: str = "",
-        machine: Mapping[str, str] | None = None,
-    ) -> Files:
-        """Like `put`, for a caller that keeps its own copy. With no room, it returns no files."""
-        with suppress(StoreError):
-            return self.put(files, inputs, variant=variant, machine=machine)
-        return Files()
+    try_put = _or_no_files(put)
+    """Like `put`, for a caller that keeps its own copy. With no room, it returns no files."""
 
     @contextmanager
     def _claim(self, accept: Accept, *, held: bool) -> Iterator[Files | None]:

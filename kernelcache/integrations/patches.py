@@ -38,7 +38,7 @@ def require_version(package: str, version: object, oldest: str) -> None:
 
 
 def require(owner: Any, name: str, parameters: str | None = None) -> Any:
-    """An attribute; with `parameters`, a function that takes exactly those."""
+    """An attribute; with `parameters`, a function that takes exactly those, as in "key data"."""
     where = f"{getattr(owner, '__name__', type(owner).__name__)}.{name}"
     if not hasattr(owner, name):
         raise Unsupported(f"{where} is gone")
@@ -57,6 +57,7 @@ def require_named(owner: Any, name: str, parameters: str) -> Any:
 
 
 def parameters_of(function: Any) -> str:
+    """Their names but `self`, with spaces between them."""
     return " ".join(name for name in _signature(function).parameters if name != "self")
 
 
@@ -93,7 +94,11 @@ class Scope:
     """The compile that this thread is in.
 
     A framework asks its cache and later fills it, in separate calls, and reports no failure. So the
-    function that does both is wrapped, and a claim is held until that function ends.
+    function that does both is wrapped, and a claim is held until that function ends:
+
+        compiler.build = scope.wrap(compiler.build)
+        files = scope.claim(FileGroup("myjit", key))     # Where it asks.
+        scope.current.group.try_put({"out": binary})     # Where it fills.
     """
 
     def __init__(self) -> None:
@@ -101,6 +106,7 @@ class Scope:
 
     @property
     def current(self) -> Call | None:
+        """This thread's innermost call of a function from `wrap`."""
         return self._current.get()
 
     def wrap(self, function: Any) -> Any:

@@ -49,8 +49,9 @@ def fingerprint(
     """A digest of `value` that changes with anything that using or calling it depends on.
 
     It is the same in every process, wherever the project lies. Code of the standard library and of
-    the packages in `keyed` counts by name. `reduce` sees each object but plain data first, and
-    returns what to key in its place, or `NotImplemented`. Raises `Unkeyable`.
+    the packages in `keyed` counts by name, and another package by its files, functions and plain
+    data. `reduce` sees each object but plain data first, and returns what to key in its place, or
+    `NotImplemented`. Raises `Unkeyable`, as for code that reads a file or calls `eval`.
     """
     walk = _Walk(keyed, reduce)
     try:

@@ -1,4 +1,10 @@
-"""Numba's functions for the CPU and its CUDA kernels, whether or not they ask for caching."""
+"""Numba's functions for the CPU and its CUDA kernels, whether or not they ask for caching.
+
+cpu, gpu    where Numba compiles, and how its results are saved
+builds      one compile's look-up and entry
+keys        its key; `values` and `extensions` help
+libraries   joining stored machine code to this process
+"""
 
 from importlib import import_module
 from types import ModuleType

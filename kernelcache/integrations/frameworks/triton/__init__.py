@@ -3,6 +3,8 @@
 manager   looking kernels and libraries up, and storing them
 values    what a kernel reads and Triton's key leaves out; `source` helps
 tuning    the autotuner's timings
+
+A library's key holds no compiler, so one that any C compiler built will do.
 """
 
 import functools
