@@ -178,9 +178,10 @@ def _group(model: Any, decorators: Any, rank: str, cache: Cache) -> FileGroup:
     }
     platform = import_module("vllm.platforms").current_platform
     on_cpu = platform.is_cpu()
+    parts |= {"threads": str(torch.get_num_threads())} if on_cpu else compiler_variables()
     return FileGroup(
         "vllm",
-        parts | ({"threads": str(torch.get_num_threads())} if on_cpu else compiler_variables()),
+        parts,
         name=f"{type(model).__name__} {rank}",
         target="cpu" if on_cpu else "gpu",
         device=not on_cpu and platform.get_device_name(),
