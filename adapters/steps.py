@@ -12,7 +12,7 @@ from kernelcache.cache.hit import Hit
 from kernelcache.store.records import EXTRA, LIBRARY
 
 if TYPE_CHECKING:
-    from kernelcache.base.background import Background
+    from subprocess import Popen
 
 
 @dataclass(eq=False, repr=False)
@@ -29,8 +29,8 @@ class Steps:
     """Finds or builds the steps of builds."""
 
     builds: BuildCache
-    in_background: "dict[str, Background]" = field(default_factory=dict)
-    """By request, the steps that this cache began for later builds to use."""
+    precompiling: "dict[str, Popen[bytes]]" = field(default_factory=dict)
+    """By opening, the processes that this cache began for later builds."""
 
     def obtain(self, step: Step, folder: Path) -> Outputs:
         """The step's outputs, stored or else built now, as private files under `folder`."""

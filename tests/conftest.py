@@ -69,7 +69,7 @@ def fake_driver(tmp_path_factory):
 @pytest.fixture
 def precompiling_at_once(monkeypatch):
     """The second kernel with an opening precompiles it, and waits for that."""
-    monkeypatch.setattr("kernelcache.adapters.shared_library.precompiled._HABIT", 2)
+    monkeypatch.setattr("kernelcache.adapters.shared_library.cxx._HABIT", 0)
     monkeypatch.setattr("kernelcache.base.capacity.Capacity.has_room", lambda *_: False)
 
 

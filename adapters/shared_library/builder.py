@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from kernelcache.adapters.shared_library import command_lines, linker, objects, precompiled
+from kernelcache.adapters.shared_library import command_lines, cxx, linker, objects
 from kernelcache.adapters.shared_library.recipe import Glue, Recipe
 from kernelcache.adapters.shared_library.runtime import Runtime
 from kernelcache.adapters.shared_library.translation import Translation
@@ -55,10 +55,10 @@ class Builder:
         """Compile one source to `objects.OBJECT` in the workspace."""
         if command_lines.is_objective(self.recipe, source.unit):
             language = "objective-c" if source.unit.is_c else "objective-c++"
-            return objects.compile_plainly(space, source, language)[0]
+            return objects.Compilation(space, source, language).plainly()
         if source.unit.is_c:
-            return objects.compile_plainly(space, source, "c")[0]
-        return precompiled.compile_cxx(space, source)
+            return objects.Compilation(space, source, "c").plainly()
+        return cxx.compile_cxx(space, source)
 
     def link(self, space: Workspace, names: Sequence[str]) -> Outputs:
         return linker.link(space, names)

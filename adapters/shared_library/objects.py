@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
+from kernelcache.adapters.platforms import expected_memory
 from kernelcache.adapters.shared_library import command_lines
 from kernelcache.adapters.shared_library.translation import Translation
 from kernelcache.adapters.shared_library.workspace import DEPFILE, Workspace
@@ -12,58 +12,90 @@ from kernelcache.adapters.toolchain.arguments import Role, macros, parse, values
 from kernelcache.adapters.toolchain.headers import SearchPath, Text, trace_headers
 from kernelcache.adapters.toolchain.input_recorder import InputRecorder
 from kernelcache.adapters.toolchain.roots import LINK
+from kernelcache.base.forks import cached_property
+from kernelcache.base.threads import Scope, in_parallel
 from kernelcache.cache.action import Outputs
 
 OBJECT = "kc.unit.o"
-_EXPANDED = "kc.unit.expanded"
+_PREPROCESSED = "kc.unit.ii"
 
 
-def compile_plainly(
-    space: Workspace, source: Translation, language: str
-) -> tuple[Outputs, InputRecorder]:
-    name = f"kc.unit.{'c' if language == 'c' else 'cpp'}"
-    recorder = space.recorder()
-    texts = source.write(space, name, {})
-    run = partial(run_compiler, space, language, source_flags(space, source), name)
-    finished = run(OBJECT, "-c")
-    space.accept(finished, f"compiling {source.unit.name}")
+class Compilation:
+    """One source in a workspace. `language` is as `-x` takes it."""
 
-    def preprocessed() -> Iterator[str]:
-        if run(_EXPANDED, "-E").failure:
-            recorder.refuse(f"{source.unit.name} has `asm`, and cannot be preprocessed alone")
-        else:
-            yield space.read(_EXPANDED)
+    def __init__(self, space: Workspace, source: Translation, language: str) -> None:
+        self.recorder = space.recorder()
+        self._space, self._source, self._language = space, source, language
+        self._name = f"kc.unit.{'c' if language == 'c' else 'cpp'}"
+        self._texts = source.write(space, self._name, {})
+        self._traced: list[str] | None = None
 
-    trace(space, recorder, texts, finished.log, space.read_depfile(), preprocessed)
-    return space.built(OBJECT, recorder), recorder
+    def plainly(self, meanwhile: Callable[[], object] | None = None) -> Outputs:
+        """Compile it. `meanwhile` runs beside the compiler, if a job is spare."""
+        ended: list[processes.Finished] = []
 
+        def compile_() -> None:
+            ended.append(self._run(["-c"], OBJECT, DEPFILE))
 
-def source_flags(space: Workspace, source: Translation) -> list[str]:
-    return [*source.search_flags, *define_flags(space.recipe.request.spec.defines)]
+        def beside() -> None:
+            memory = expected_memory(self._space.recipe.action.label)
+            if meanwhile and not ended and Scope.current().capacity.has_room(1, memory):
+                meanwhile()
+
+        in_parallel([compile_, beside] if meanwhile else [compile_])
+        if not ended[0].failure:
+            self._trace(ended[0], DEPFILE)
+        return self.accept(ended[0])
+
+    def accept(self, *runs: processes.Finished) -> Outputs:
+        """The object that these runs made. Raises CompileError if one of them failed."""
+        for finished in runs:
+            self._space.accept(finished, f"compiling {self._source.unit.name}")
+        return self._space.built(OBJECT, self.recorder)
+
+    @cached_property
+    def preprocessing(self) -> processes.Finished:
+        # With -g, gcc would name the build folder in the text.
+        quiet = ["-fno-working-directory"] * (self._space.recipe.host.family == "gcc")
+        finished = self._run([*quiet, "-E"], _PREPROCESSED, f"{_PREPROCESSED}.d")
+        if finished.timed_out:
+            self.accept(finished)
+        return finished
+
+    def preprocessed(self) -> str | None:
+        return None if self.preprocessing.failure else self._space.read(_PREPROCESSED)
+
+    def trace_early(self) -> int:
+        """Record the headers that the preprocessor read, and return how many bytes they have."""
+        if not self.preprocessing.failure:
+            self._trace(self.preprocessing, f"{_PREPROCESSED}.d")
+        return self.recorder.size()
+
+    def _trace(self, finished: processes.Finished, depfile: str) -> None:
+        def preprocessed() -> Iterator[str]:
+            if (text := self.preprocessed()) is not None:
+                yield text
+            else:
+                name = self._source.unit.name
+                self.recorder.refuse(f"{name} has `asm`, and cannot be preprocessed alone")
+
+        read = self._space.read_depfile(depfile)
+        if read is None or read != self._traced:
+            trace(self._space, self.recorder, self._texts, finished.log, read, preprocessed)
+            self._traced = read
+
+    def _run(self, mode: Sequence[str], output: str, depfile: str) -> processes.Finished:
+        recipe = self._space.recipe
+        words = [*command_lines.host_flags(recipe, self._language), *self._source.search_flags]
+        words += [*define_flags(recipe.request.spec.defines), "-Wp,-v", "-MD", "-MF", depfile]
+        return run_compiler(self._space, [*words, "-x", self._language, *mode, self._name], output)
 
 
 def define_flags(defines: Mapping[str, str]) -> list[str]:
     return [f"-D{name}={value}" for name, value in defines.items()]
 
 
-def run_compiler(
-    space: Workspace, language: str, flags: Sequence[str], source: str, output: str, mode: str
-) -> processes.Finished:
-    """`flags` come after the spec's. `language` is as `-x` takes it."""
-    (space.folder / DEPFILE).unlink(missing_ok=True)
-    common = command_lines.host_flags(space.recipe, language)
-    reporting = ["-Wp,-v", "-MD", "-MF", DEPFILE]
-    return _run(space, [*common, *flags, *reporting, "-x", language, mode, source], output)
-
-
-def run_on_preprocessed(
-    space: Workspace, language: str, flags: Sequence[str], source: str, output: str
-) -> processes.Finished:
-    """`flags` are all that the compiler gets; the spec's are not added."""
-    return _run(space, [*flags, "-fpreprocessed", "-x", language, "-c", source], output)
-
-
-def _run(space: Workspace, words: Sequence[str], output: str) -> processes.Finished:
+def run_compiler(space: Workspace, words: Sequence[str], output: str) -> processes.Finished:
     mapping = command_lines.debug_paths(space)
     finished = space.run([*space.recipe.host.command, *words, *mapping, "-o", output])
     if finished.failure is None and not (space.folder / output).is_file():

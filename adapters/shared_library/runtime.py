@@ -91,4 +91,6 @@ class Runtime:
             folder.mkdir()
         except OSError as error:
             raise processes.unwritable(error) from error
-        return objects.compile_plainly(Workspace(recipe, folder), self._source, self._language)[0]
+        return objects.Compilation(
+            Workspace(recipe, folder), self._source, self._language
+        ).plainly()

@@ -40,7 +40,7 @@ class Workspace:
         for root, target in self._roots.items():
             if not (Root.SYSTEM_HEADERS.names(root) or Root.SYSTEM_LIBRARIES.names(root)):
                 self.link(link_name(root), target)
-        self._environ = {
+        self.environ = {
             **{n: v for n, v in recipe.context.environ.items() if n not in _DROPPED},
             **{n: os.pathsep.join(map(link_name, r)) for n, r in recipe.variables.items()},
             # ccache's direct mode does not notice a header that newly shadows another.
@@ -56,9 +56,9 @@ class Workspace:
     def read(self, name: str | Path) -> str:
         return (self.folder / name).read_bytes().decode("utf-8", "surrogateescape")
 
-    def read_depfile(self) -> list[str] | None:
-        """The files that `DEPFILE` lists, if the compiler wrote one."""
-        return parse_depfile(self.read(DEPFILE)) if (self.folder / DEPFILE).exists() else None
+    def read_depfile(self, name: str = DEPFILE) -> list[str] | None:
+        """The files that it lists, if the compiler wrote one."""
+        return parse_depfile(self.read(name)) if (self.folder / name).exists() else None
 
     def write(self, name: str, content: str | bytes) -> None:
         data = content.encode("utf-8", "surrogateescape") if isinstance(content, str) else content
@@ -83,7 +83,7 @@ class Workspace:
         timeout = self.recipe.context.timeout
         memory = expected_memory(self.recipe.action.label)
         return processes.run(
-            command, environ=self._environ, timeout=timeout, cwd=self.folder, memory=memory
+            command, environ=self.environ, timeout=timeout, cwd=self.folder, memory=memory
         )
 
     def accept(self, finished: processes.Finished, what: str) -> None:

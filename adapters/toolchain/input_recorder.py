@@ -204,8 +204,11 @@ class InputRecorder:
         """
         checked: set[str] = set()
         for place, digest in self._noted.items():
+            path = self.path(place)
             if digest != ABSENT:
-                self._check_age(self.path(place), self.is_user(place), checked)
+                self._check_age(path, self.is_user(place), checked)
+            elif self.is_user(place) and not self.status(path) and os.path.isfile(path):
+                self.refuse(f"{path} appeared during the build")
         for path, text in (sources or {}).items():
             if not _still_holds(path, text):
                 self.refuse(f"{path} changed during the build")

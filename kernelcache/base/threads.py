@@ -33,7 +33,7 @@ def _main_has_ended() -> bool:
     return getattr(threading, "_SHUTTING_DOWN", False) or not threading.main_thread().is_alive()
 
 
-def may_have_been_stopped() -> bool:
+def _may_have_been_stopped() -> bool:
     """Whether the main thread ended by an error, or perhaps by a signal that it handles."""
     standard = (signal.SIG_DFL, signal.SIG_IGN, signal.default_int_handler, None)
     handles = any(
@@ -137,7 +137,7 @@ class Pool:
 
     def _outlast(self) -> None:
         with self._changed:
-            while self._workers and not may_have_been_stopped():
+            while self._workers and not _may_have_been_stopped():
                 self._changed.wait(POLL_SECONDS)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 
 import kernelcache as kc
-from kernelcache.adapters.shared_library import precompiled, preprocessed
+from kernelcache.adapters.shared_library import instantiation, preprocessed
 from tests.support import CountingCompiler, need_program, run_python, value_spec, write
 
 
@@ -129,9 +129,7 @@ LASTING = [
 SUM = "static int sum(const char* s) { int n = 0; while (*s) n = n * 3 % 9973 + *s++; return n; }"
 
 
-@pytest.fixture(autouse=True)
-def every_header_is_heavy(monkeypatch, precompiling_at_once):
-    monkeypatch.setattr(precompiled, "_HEAVY_BYTES", 0)
+pytestmark = pytest.mark.usefixtures("precompiling_at_once")
 
 
 def program(pieces, folder):
@@ -237,6 +235,67 @@ def test_an_edit_to_a_precompiled_macro_is_seen(tmp_path, monkeypatch):
     assert sum("c++-cpp-output" in run for run in compiler.runs) == 3
 
 
+# Each installed header uses a template for which the source then adds something.
+LATE = {
+    "nothing": (
+        "template <class T> int t(T) { return 7; } inline int early() { return t(1); }",
+        "namespace mine { template <class U> struct Own : U {}; }",
+    ),
+    "overload": (
+        "namespace lib { struct A {}; inline int pick(...) { return 1; } }\n"
+        "template <class T> int t(T x) { return pick(x); }\n"
+        "inline int early() { return t(lib::A{}); }",
+        "namespace lib { int pick(A) { return 7; } }",
+    ),
+    "operator": (
+        "enum E { e = 2 }; template <class T> int t(T x) { return -x; }\n"
+        "inline int early() { return t(e); }",
+        "int operator-(E) { return 7; }",
+    ),
+    "class": (
+        "struct Impl; inline int gone; template <class T> int t(T* x) { delete x; return gone; }\n"
+        "Impl* make(); inline int early() { return t(make()); }",
+        "struct Impl { ~Impl() { gone = 7; } }; Impl* make() { return new Impl; }",
+    ),
+    "specialization": (
+        "template <class T> struct Is { static const int n = 1; };\n"
+        "template <class T> int t(T) { return Is<T>::n; } inline int early() { return t(1); }",
+        "template <> struct Is<int> { static const int n = 7; };",
+    ),
+    "assembly": (
+        'int early() asm("found"); static int seven() asm("hidden");\n'
+        'static int seven() { return 7; }',
+        'asm(".globl found; .set found, hidden");',
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("late", LATE)
+@pytest.mark.gnu
+def test_templates_are_instantiated_early_only_where_that_is_harmless(tmp_path, monkeypatch, late):
+    header, source = LATE[late]
+    write(tmp_path / "installed/lib.h", header)
+    command = f'#!/bin/sh\nexec {need_program("g++")} -isystem {tmp_path}/installed "$@"'
+    compiler = CountingCompiler(tmp_path / "bin", write(tmp_path / "g++", command, 0o755))
+    monkeypatch.setenv("CXX", str(compiler.path))
+    spec = value_spec("early()", f"#include <lib.h>\n{source}", flags=["-O0"])
+    cache = kc.KernelCache()
+    assert [cache.load(spec.replace(salt=salt)).f() for salt in "abcd"] == [7] * 4
+    last = [run for run in compiler.runs if " -c " in run][-1]
+    assert "c++-cpp-output" in last and ("-ftoplevel-reorder" in last) == (late == "nothing")
+    assert any("-fplugin" in run for run in compiler.runs) == (
+        late in ("nothing", "specialization")
+    )
+
+
+@pytest.mark.gnu
+def test_a_gcc_that_cannot_load_the_plugin_still_precompiles(tmp_path, monkeypatch):
+    monkeypatch.setattr(instantiation, "PLUGIN", "int no_plugin;")
+    compiler, cache = counting(tmp_path, monkeypatch), kc.KernelCache()
+    assert [cache.load(value_spec(n, "#include <cstdio>")).f() for n in range(4)] == [0, 1, 2, 3]
+    assert "c++-cpp-output" in [run for run in compiler.runs if " -c " in run][-1]
+
+
 @pytest.mark.parametrize("way", ["default", "argument", "variable"])
 @pytest.mark.gnu
 def test_the_setting_turns_precompiling_off(tmp_path, monkeypatch, way):
@@ -272,7 +331,7 @@ def test_scans_of_ten_mebibytes_stay_small():
         r"""
         import resource
         from types import SimpleNamespace
-        from kernelcache.adapters.shared_library import preprocessed, translation
+        from kernelcache.adapters.shared_library import instantiation, preprocessed, translation
 
         resource.setrlimit(resource.RLIMIT_CPU, (120, 120))
         if sys.platform == "linux":
@@ -280,6 +339,7 @@ def test_scans_of_ten_mebibytes_stay_small():
         runs = [("/*", "x"), ("", "/* "), ("//", "/"), ("", "\n"), ("#", " "), ("#include <", "<"),
                 ("", 'R"('), ('R"a(', ")"), ("__builtin_source_location.", " "),
                 ("\n#pragma pack(", "1"), ('\n# 1 "a" 2', "\n"), ("\n# ", "1"),
+                ("", "namespace "), ("", "struct "), ("operator", " "),
                 ('\n# 1 "a"\n#pragma x\n# 9 "', "a"), ("", '\n# 1 "a"\n#pragma x\n# 9 "a"')]
         for start, unit in runs:
             text = start + unit * (10 * 2**20 // len(unit))
@@ -288,5 +348,6 @@ def test_scans_of_ten_mebibytes_stay_small():
             assert not preprocessed.needs_the_source(text)
             preprocessed.cut(text, '"a"', 1)
             preprocessed.lasting_directive(text)
+            instantiation.is_harmless(preprocessed.Cut("", text), [], ("/usr/",))
         """
     )
