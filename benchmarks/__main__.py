@@ -20,9 +20,12 @@ SUITES = (
     "remote",
     "launcher",
     "frameworks",
+    "drop_ins",
+    "cuda_builds",
     "gpu",
     "cold_start",
 )
+_WITH_PARTS = ("cold_start:", "drop_ins:")
 
 
 def _save(file: Path, name: str, rows: list[Row], *, is_part: bool) -> None:
@@ -37,11 +40,11 @@ def _save(file: Path, name: str, rows: list[Row], *, is_part: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    valid = f"{', '.join(SUITES)}, or cold_start:PROGRAM,PROGRAM"
+    valid = f"{', '.join(SUITES)}, cold_start:PROGRAM,PROGRAM, or drop_ins:tvm or :torch"
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {valid}")
     parser.add_argument("--json", type=Path, metavar="FILE", help="merge the results into FILE")
     arguments = parser.parse_args()
-    if unknown := {s for s in arguments.suites if not s.startswith("cold_start:")} - set(SUITES):
+    if unknown := {s for s in arguments.suites if not s.startswith(_WITH_PARTS)} - set(SUITES):
         parser.error(f"unknown suite {min(unknown)}; valid: {valid}")
 
     for name, *parts in (re.split("[:,]", suite) for suite in arguments.suites or SUITES):

@@ -1,4 +1,4 @@
-"""Each framework through kernelcache, against the same code on the framework's own cache."""
+"""Triton and TileLang through kernelcache, against the same code on their own caches."""
 
 import os
 import statistics
@@ -11,28 +11,19 @@ from typing import Any
 from benchmarks.harness import Row, fresh, medians, need, timed
 
 _KERNELS = 10
-_ROUNDS = 7
-
-_TENSOR_VIEW = """
-void scale(tvm::ffi::TensorView x) {
-  for (int i = 0; i < x.size(0); ++i) static_cast<float*>(x.data_ptr())[i] *= %d;
-}
-"""
-_EXTENSION = "at::Tensor scale(at::Tensor x) { return x * %d; }"
+_ROUNDS = 5
 
 
 def run(folder: Path) -> Iterator[Row]:
     need("torch", "triton", "numpy")
-    yield from _warm_start("Triton", triton_kernels, _variables(folder), sys.executable)
+    yield from _warm_start("Triton", triton_kernels, variables(folder), sys.executable)
     if python := os.environ.get("KC_TILELANG_PYTHON"):
-        yield from _warm_start("TileLang", tilelang_kernels, _variables(folder), python)
+        yield from _warm_start("TileLang", tilelang_kernels, variables(folder), python)
     else:
         print("TileLang is left out: set KC_TILELANG_PYTHON to a Python that has it")
-    yield from _drop_in("tvm-ffi", tvm_ffi_modules, folder, caches=5)
-    yield from _drop_in("torch", torch_modules, folder, caches=1)
 
 
-def _variables(folder: Path) -> dict[str, str]:
+def variables(folder: Path) -> dict[str, str]:
     caches = (
         *("KERNELCACHE_DIR", "TRITON_CACHE_DIR", "TILELANG_CACHE_DIR"),
         *("TVM_FFI_CACHE_DIR", "TORCH_EXTENSIONS_DIR"),
@@ -44,7 +35,7 @@ def _variables(folder: Path) -> dict[str, str]:
     }
 
 
-def _in_turns(measure: Callable[[bool], list[float]]) -> list[tuple[float, float]]:
+def in_turns(measure: Callable[[bool], list[float]]) -> list[tuple[float, float]]:
     """For each figure that `measure` gives: ours and theirs, taking turns."""
     rounds = [(measure(True), measure(False)) for _ in range(_ROUNDS)]
     ours, theirs = map(medians, zip(*rounds, strict=True))
@@ -54,44 +45,13 @@ def _in_turns(measure: Callable[[bool], list[float]]) -> list[tuple[float, float
 def _warm_start(name: str, work: Any, env: dict[str, str], python: str) -> Iterator[Row]:
     for ours in (True, False):
         fresh(work, ours, False, env=env, python=python)
-    whole, each = _in_turns(lambda ours: fresh(work, ours, True, env=env, python=python))
+    whole, each = in_turns(lambda ours: fresh(work, ours, True, env=env, python=python))
     peer = f"{name}'s own cache"
     yield Row(f"{name}: import, and {_KERNELS} warm kernels", whole[0], peer, whole[1])
     yield Row(f"{name}: each warm kernel after the first", each[0], peer, each[1])
 
 
-def _builds(work: Any, env: dict[str, str]) -> list[list[float]]:
-    """Six builds, each in its own process: our time and theirs, then the two whole processes'."""
-    builds = []
-    for factor in range(2, 8):
-        whole: list[float] = []
-        pair = []
-        for ours in (True, False):
-            with timed(whole):
-                pair += fresh(work, ours, [factor], False, env=env)
-        builds.append([*pair, *whole])
-    return builds
-
-
-def _drop_in(name: str, work: Any, folder: Path, caches: int) -> Iterator[Row]:
-    """`caches` is the number of empty caches in which the builds are repeated."""
-    peer = f"{name}'s load_inline"
-    envs = [_variables(folder / f"{name}{number}") for number in range(caches)]
-    by_cache = [_builds(work, env) for env in envs]
-    builds = [medians(repeats) for repeats in zip(*by_cache, strict=True)]
-    for which, build in zip(("first", "second", "third"), builds, strict=False):
-        yield Row(f"{name} drop-in: the {which} build", build[0], peer, build[1])
-    label = f"{name} drop-in: the third program, whose end waits for the precompiled header"
-    yield Row(label, builds[2][2], peer, builds[2][3])
-    ours, theirs, *_ = medians(builds[3:])
-    yield Row(f"{name} drop-in: a later build", ours, peer, theirs)
-
-    hits = _in_turns(lambda ours: fresh(work, ours, [2, 3, 4], True, env=envs[0]))
-    yield Row(f"{name} drop-in: a process's first hit", hits[0][0], peer, hits[0][1])
-    yield Row(f"{name} drop-in: a hit", hits[2][0], peer, hits[2][1])
-
-
-def _begin(ours: bool, warm: bool) -> float:
+def begin(ours: bool, warm: bool) -> float:
     """Start the clock, so that it counts kernelcache's own import."""
     started = time.perf_counter()
     if ours:
@@ -103,7 +63,7 @@ def _begin(ours: bool, warm: bool) -> float:
 
 
 def triton_kernels(ours: bool, warm: bool) -> list[float]:
-    started = _begin(ours, warm)
+    started = begin(ours, warm)
     import torch  # noqa: F401 - a program that launches kernels has it.
     import triton
     from triton.backends.compiler import GPUTarget
@@ -130,7 +90,7 @@ def triton_kernels(ours: bool, warm: bool) -> list[float]:
 
 
 def tilelang_kernels(ours: bool, warm: bool) -> list[float]:
-    started = _begin(ours, warm)
+    started = begin(ours, warm)
     import tilelang
     import tilelang.language as T
     import torch
@@ -152,32 +112,3 @@ def tilelang_kernels(ours: bool, warm: bool) -> list[float]:
         assert kernel(torch.ones(4))[0] == 1 + step
         assert (kernel.artifact is None) == warm
     return [time.perf_counter() - started, statistics.median(times[1:])]
-
-
-def tvm_ffi_modules(ours: bool, factors: list[int], warm: bool) -> list[float]:
-    _begin(ours, warm)
-    import numpy as np
-    from tvm_ffi.cpp import load_inline
-
-    times: list[float] = []
-    for factor in factors:
-        with timed(times):
-            module = load_inline(f"k{factor}", cpp_sources=_TENSOR_VIEW % factor, functions="scale")
-        module.scale(x := np.ones(1, np.float32))
-        assert x[0] == factor
-    return times
-
-
-def torch_modules(ours: bool, factors: list[int], warm: bool) -> list[float]:
-    _begin(ours, warm)
-    # A folder for each, since both write NAME.so there, and ninja would then link it again.
-    os.environ["TORCH_EXTENSIONS_DIR"] += f"-{ours}"
-    import torch
-    from torch.utils.cpp_extension import load_inline
-
-    times: list[float] = []
-    for factor in factors:
-        with timed(times):
-            module = load_inline(f"k{factor}", _EXTENSION % factor, functions=["scale"])
-        assert module.scale(torch.ones(1)) == factor
-    return times

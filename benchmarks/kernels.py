@@ -1,4 +1,4 @@
-"""One small kernel in each peer's own style. `number` makes each one distinct: y = x + number."""
+"""One small kernel, y = x + number, with pointers and with TensorView."""
 
 LOOP = "for (long i = 0; i < n; ++i) y[i] = x[i] + %d;"
 PLAIN = "void add(const float* x, float* y, long n) {\n  " + LOOP + "\n}"

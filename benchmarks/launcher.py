@@ -1,4 +1,4 @@
-"""The compiler launcher on an nvcc compile, against sccache and a bare Python start."""
+"""The compiler launcher on an nvcc compile, against sccache."""
 
 import importlib.util
 import os
@@ -8,12 +8,12 @@ import subprocess
 import sysconfig
 import time
 import venv
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
-from benchmarks.harness import Row, Unavailable
+from benchmarks.harness import Row, Unavailable, timed
 
 ROUNDS = 11
 SOURCE = """
@@ -26,9 +26,9 @@ void run(half* x) { scale<<<1, 32>>>(x); }
 
 def run(folder: Path) -> Iterator[Row]:
     nvcc, sccache = shutil.which("nvcc"), shutil.which("sccache")
-    if not (nvcc and sccache and os.path.exists("/proc/self/stat")):
-        raise Unavailable("nvcc or sccache is not installed, or this is not Linux")
-    python, launcher = _plain_install(folder / "environment")
+    if not (nvcc and sccache):
+        raise Unavailable("nvcc or sccache is not installed")
+    launcher = _plain_install(folder / "environment")
     env = {n: v for n, v in os.environ.items() if not n.startswith(("KERNELCACHE_", "PYTHONPATH"))}
     env |= {
         "KERNELCACHE_DIR": str(folder / "ours"),
@@ -42,23 +42,15 @@ def run(folder: Path) -> Iterator[Row]:
         (project / "scale.h").write_text("#define SCALE 2\n")
     time.sleep(2)  # A younger file has no stamp yet.
 
-    with _server(sccache, env) as server_seconds:
+    with _server(sccache, env):
 
-        def measure(command: Sequence[object], **more: str) -> tuple[float, float]:
-            """The time that passed, and the CPU time, with that of sccache's server."""
-            started, served = time.perf_counter(), server_seconds()
-            process = subprocess.Popen(list(map(str, command)), env=env | more, cwd=folder)
-            _, status, used = os.wait4(process.pid, 0)
-            passed, process.returncode = time.perf_counter() - started, status
-            assert status == 0, command
-            return passed, used.ru_utime + used.ru_stime + server_seconds() - served
-
-        def build(before: Sequence[object], project: Path, **more: str) -> tuple[float, float]:
+        def build(before: Sequence[object], project: Path, **more: str) -> float:
             (output := folder / "scale.o").unlink(missing_ok=True)
             words = [nvcc, "-O3", "-arch=sm_90", "-c", project / "scale.cu", "-o", output]
-            times = measure([*before, *words], **more)
+            with timed(times := []):
+                subprocess.run([*before, *words], env=env | more, cwd=folder, check=True)
             assert b"_Z3runP6__half" in output.read_bytes()
-            return times
+            return times[0]
 
         for before in ([launcher], [sccache]):  # Each gets to know the compiler.
             build(before, projects[0])
@@ -76,23 +68,17 @@ def run(folder: Path) -> Iterator[Row]:
             (
                 build([launcher], moved, KERNELCACHE_ON_MISS="error"),
                 build([sccache], projects[0]),
-                measure([python, "-c", "pass"]),
             )
             for moved in projects[1:]
         ]
 
-    for index, unit in enumerate(("", ", CPU time")):
-        ours, theirs, bare, miss, alone = (
-            median(times[index] for times in series)
-            for series in (*zip(*rounds, strict=True), misses, compiles)
-        )
-        yield Row(f"Launcher hit{unit}", ours, "sccache's hit", theirs)
-        yield Row(f"Launcher hit{unit}", ours, "a bare Python start (floor)", bare)
-        yield Row(f"Launcher miss{unit}", miss, "nvcc alone (floor)", alone)
+    ours, theirs, miss, alone = map(median, (*zip(*rounds, strict=True), misses, compiles))
+    yield Row("Launcher hit", ours, "sccache's hit", theirs)
+    yield Row("Launcher miss", miss, "nvcc alone (floor)", alone)
 
 
-def _plain_install(folder: Path) -> tuple[Path, Path]:
-    """A Python and the launcher. An editable install would double the bare start's time."""
+def _plain_install(folder: Path) -> Path:
+    """The launcher, in a new environment. An editable install would slow Python's start."""
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
     for name in ("kernelcache", "filelock", "platformdirs"):
@@ -102,17 +88,12 @@ def _plain_install(folder: Path) -> tuple[Path, Path]:
         f"#!{python}\nimport sys\nfrom kernelcache.launcher.main import cc\nsys.exit(cc())\n"
     )
     launcher.chmod(0o755)
-    return python, launcher
+    return launcher
 
 
 @contextmanager
-def _server(sccache: str, env: Mapping[str, str]) -> Iterator[Callable[[], float]]:
-    """Runs sccache's server. Gives a function for the CPU time of it and its children so far."""
-
-    def seconds() -> float:
-        fields = Path(f"/proc/{server.pid}/stat").read_text().rpartition(")")[2].split()
-        return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
-
+def _server(sccache: str, env: Mapping[str, str]) -> Iterator[None]:
+    """Runs sccache's server."""
     in_foreground = {"SCCACHE_START_SERVER": "1", "SCCACHE_NO_DAEMON": "1"}
     with subprocess.Popen([sccache], env={**env, **in_foreground}) as server:
         try:
@@ -120,7 +101,7 @@ def _server(sccache: str, env: Mapping[str, str]) -> Iterator[Callable[[], float
                 if server.poll() is not None:
                     raise Unavailable("sccache's server does not start")
                 time.sleep(0.01)
-            yield seconds
+            yield
             statistics = subprocess.check_output([sccache, "--show-stats"], env=env, text=True)
             hits = re.search(r"Cache hits \(CUDA\) +(\d+)", statistics)
             assert hits and int(hits[1]) >= ROUNDS, statistics

@@ -1,4 +1,8 @@
-"""Plain CPU kernels against `tvm_ffi.cpp.load_inline`, ccache and the floors."""
+"""Small CPU kernels against `tvm_ffi.cpp.load_inline`, ccache and the floors.
+
+`ours` and `tvm` get the source with TensorView. `pointers` is kernelcache too, with the source that
+ccache and the floors get.
+"""
 
 import ctypes
 import importlib.util
@@ -11,9 +15,9 @@ from statistics import median
 from typing import Any
 
 from benchmarks.harness import Row, fresh, import_kernelcache, medians, need, timed
-from benchmarks.kernels import PLAIN, VIEW, check
+from benchmarks.kernels import PLAIN, VIEW, VIEW_INCLUDES, check
 
-KERNELS, RUNS, CALLS, SWEPT_BYTES = 11, 5, 20_000, 256 << 20
+KERNELS, RUNS, CALLS, SWEPT_BYTES = 7, 5, 20_000, 256 << 20
 
 
 def loader(who: str, folder: str) -> Callable[[int], Any]:
@@ -37,7 +41,8 @@ def loader(who: str, folder: str) -> Callable[[int], Any]:
         return lambda x, y, n: add(pointer(x.ctypes.data), pointer(y.ctypes.data), ctypes.c_long(n))
 
     return {
-        "ours": lambda number: kc.load(PLAIN % number, functions=["add"]).add,
+        "ours": lambda number: kc.load(VIEW_INCLUDES + VIEW % number, functions=["add"]).add,
+        "pointers": lambda number: kc.load(PLAIN % number, functions=["add"]).add,
         "tvm": lambda n: load_inline(f"k{n}", cpp_sources=VIEW % n, functions=["add"]).add,
     }.get(who, by_hand)
 
@@ -46,7 +51,7 @@ def loads(who: str, folder: str, sweep: bool = False) -> dict[str, float]:
     """With `sweep`, other work empties the processor's caches before each load."""
     import numpy as np
 
-    load, times, again = loader(who, folder), [], []
+    load, times = loader(who, folder), []
     kernels, other_work = [], np.zeros(SWEPT_BYTES * sweep, np.uint8)
     for number in range(KERNELS):
         other_work += 1
@@ -54,17 +59,7 @@ def loads(who: str, folder: str, sweep: bool = False) -> dict[str, float]:
             kernels.append(load(number))
     for number, add in enumerate(kernels):
         check(add, number)
-    repeats = {"ours": 1000, "tvm": 5}.get(who, 0)
-    for number in range(KERNELS if repeats else 0):
-        with timed(again):
-            for _ in range(repeats):
-                add = load(number)
-        check(add, number)
-    return {
-        "first": times[0],
-        "median": median(times),
-        "again": repeats and median(again) / repeats,
-    }
+    return {"first": times[0], "median": median(times)}
 
 
 def builds(contenders: list[str], folder: str) -> dict[str, float]:
@@ -100,29 +95,30 @@ def run(folder: Path) -> Iterator[Row]:
         "TVM_FFI_CACHE_DIR": folder / "tvm",
         "CCACHE_DIR": folder / "ccache",
     }
-    peers = ["ours", "tvm", *(["ccache"] if shutil.which("ccache") else [])]
-    cold = fresh(builds, [*peers, "compiler"], folder, env=env)
-    yield Row("Cold build", cold["ours"], "tvm-ffi", cold["tvm"])
-    yield Row("Cold build", cold["ours"], "the bare compiler (floor)", cold["compiler"])
+    ccache = ["ccache"] if shutil.which("ccache") else []
+    cold = fresh(builds, ["pointers", "tvm", "compiler"], folder, env=env)
+    for who in ("ours", *ccache):
+        fresh(builds, [who], folder, env=env)
+    work = "Build with plain pointers"
+    yield Row(work, cold["pointers"], "tvm-ffi, which needs `TensorView`", cold["tvm"])
+    yield Row(work, cold["pointers"], "the bare compiler (floor)", cold["compiler"])
 
-    runs = [
-        {who: fresh(loads, who, folder, env=env) for who in [*peers, "dlopen"]} for _ in range(RUNS)
-    ]
+    contenders = ["ours", "tvm", "pointers", *ccache, "dlopen"]
+    runs = [{who: fresh(loads, who, folder, env=env) for who in contenders} for _ in range(RUNS)]
 
     def hit(who: str, which: str = "median") -> float:
         return median(each[who][which] for each in runs)
 
-    yield Row("Disk hit, new process", hit("ours"), "tvm-ffi", hit("tvm"))
-    if "ccache" in peers:
-        yield Row("Disk hit, new process", hit("ours"), "ccache, link and load", hit("ccache"))
-    yield Row("Disk hit, new process", hit("ours"), "a bare dlopen (floor)", hit("dlopen"))
-    trio = ("ours", "tvm", "dlopen")
-    swept = [[fresh(loads, who, folder, True, env=env)["median"] for who in trio] for _ in range(3)]
-    ours, theirs, floor = medians(swept)
-    yield Row("Disk hit, with cold processor caches", ours, "tvm-ffi", theirs)
-    yield Row("Disk hit, with cold processor caches", ours, "a bare dlopen (floor)", floor)
-    yield Row("First hit of a process", hit("ours", "first"), "tvm-ffi", hit("tvm", "first"))
-    yield Row("The same request again", hit("ours", "again"), "tvm-ffi", hit("tvm", "again"))
+    yield Row("A process's first hit", hit("ours", "first"), "tvm-ffi", hit("tvm", "first"))
+    yield Row("A later hit", hit("ours"), "tvm-ffi", hit("tvm"))
+    pair = ("ours", "tvm")
+    swept = [[fresh(loads, who, folder, True, env=env)["median"] for who in pair] for _ in range(3)]
+    ours, theirs = medians(swept)
+    yield Row("A later hit, with cold processor caches", ours, "tvm-ffi", theirs)
+    work = "A later hit, with plain pointers"
+    if ccache:
+        yield Row(work, hit("pointers"), "ccache, link and load", hit("ccache"))
+    yield Row(work, hit("pointers"), "a bare dlopen (floor)", hit("dlopen"))
     for package in ("torch", "numpy"):
         ours, theirs = fresh(calls, package, folder, env=env)
         yield Row(f"A call with {package} tensors", ours, "tvm-ffi", theirs)

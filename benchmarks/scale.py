@@ -20,8 +20,8 @@ from kernelcache.base.host import usable_cores
 from kernelcache.store.disk import Store
 from kernelcache.store.records import key_of
 
-KERNELS, PEER_KERNELS, PROCESSES = 1000, 20, 16
-SMALL, MIDDLE, LARGE = 1000, 10_000, 100_000
+KERNELS, PROCESSES = 1000, 16
+SMALL, LARGE = 1000, 100_000
 
 
 def _resident() -> int:
@@ -125,51 +125,38 @@ def race(source: str, processes: int, root: Path) -> float:
 
 def run(folder: Path) -> Iterator[Row]:
     need("numpy")
-    env = {"KERNELCACHE_DIR": folder / "ours", "TVM_FFI_CACHE_DIR": folder / "tvm"}
-    counts = {"ours": KERNELS, "tvm": PEER_KERNELS}
-    for who, count in counts.items():
-        fresh(load_many, who, count, folder, usable_cores(), env=env)
-    counts["libraries"] = KERNELS
-    runs = [
-        {who: fresh(load_many, who, n, folder, env=env) for who, n in counts.items()}
-        for _ in range(5)
-    ]
-    each = {who: median(run[who]["each"] for run in runs) for who in counts}
+    env, pair = {"KERNELCACHE_DIR": folder / "ours"}, ("pointers", "libraries")
+    fresh(load_many, "pointers", KERNELS, folder, usable_cores(), env=env)
+    runs = [[fresh(load_many, who, KERNELS, folder, env=env) for who in pair] for _ in range(3)]
+    ours, floor = medians([each["each"] for each in run] for run in runs)
     label = f"A new process loads {KERNELS:,} kernels"
-    yield Row(f"{label}, per kernel", each["ours"], "tvm-ffi", each["tvm"])
-    yield Row(f"{label}, per kernel", each["ours"], "a bare load (floor)", each["libraries"])
-    extra = runs[0]["ours"]["memory"] - runs[0]["libraries"]["memory"]
+    yield Row(f"{label}, per kernel", ours, "a bare load (floor)", floor)
+    extra = runs[0][0]["memory"] - runs[0][1]["memory"]
     yield Row(f"{label}, memory over the libraries", extra, unit="B")
 
-    roots = {count: folder / f"store{count}" for count in (3, SMALL, MIDDLE, LARGE)}
+    roots = {count: folder / f"store{count}" for count in (3, SMALL, LARGE)}
     for count, root in roots.items():
         fresh(fill, root, count)
     small, large = fresh(publish_and_hit, [roots[SMALL], roots[LARGE]])
     for work, ours, theirs in zip(("Publish", "Hit"), large, small, strict=True):
         yield Row(f"{work}, {LARGE:,} entries", ours, f"{SMALL:,} entries", theirs)
-    for name in ("ls", "stats", "prune"):
-        (tenth, _), (whole, peak) = (
-            command("-m", "kernelcache", "--dir", roots[count], name) for count in (MIDDLE, LARGE)
-        )
-        yield Row(
-            f"`{name}`, {LARGE:,} entries", whole, f"ten times {MIDDLE:,} entries", 10 * tenth
-        )
+    for name in ("ls", "prune"):
+        whole, peak = command("-m", "kernelcache", "--dir", roots[LARGE], name)
+        yield Row(f"`{name}`, {LARGE:,} entries", whole)
         yield Row(f"`{name}`, {LARGE:,} entries, memory", peak, unit="B")
 
     starts = {
         "ls": ("-m", "kernelcache", "--dir", roots[3], "ls"),
-        "bare": ("-c", "pass"),
         "typer": ("-c", "import typer; typer.run(lambda: None)"),
     }
     rounds = [{name: command(*words)[0] for name, words in starts.items()} for _ in range(15)]
     took = {name: median(each[name] for each in rounds) for name in starts}
-    yield Row("`ls`, a small store", took["ls"], "a bare Python start", took["bare"])
     yield Row("`ls`, a small store", took["ls"], "an empty typer program (floor)", took["typer"])
 
     for kind, source in (("plain", PLAIN), ("TensorView", VIEW_INCLUDES + VIEW)):
         turns = [
             [race(source, count, folder / f"{kind}{count}.{n}") for count in (1, PROCESSES)]
-            for n in range(5)
+            for n in range(3)
         ]
         one, many = medians(turns)
         yield Row(f"{PROCESSES} processes, one cold {kind} kernel", many, "one build", one)

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.harness import Row, medians, need, timed
-from benchmarks.kernels import PLAIN, VIEW
+from benchmarks.kernels import PLAIN, VIEW, VIEW_INCLUDES
 
-RUNS = 15
+RUNS = 9
 # A program of its own, since the harness imports much that kernelcache would then find loaded.
 PROGRAM = """
 import sys, time
@@ -27,10 +27,13 @@ for number in map(int, sys.argv[1:]):
 assert ("torch" in sys.modules) == ("tvm_ffi" in sys.modules) == {imports_torch}
 print([end - start for start, end in zip(marks, marks[1:])])
 """
-OURS = PROGRAM.format(
-    imports="import kernelcache as kc",
-    load=f"kc.load({PLAIN!r} % number, functions=['add'])",
-    imports_torch=False,
+POINTERS, OURS = (
+    PROGRAM.format(
+        imports="import kernelcache as kc",
+        load=f"kc.load({source!r} % number, functions=['add'])",
+        imports_torch=False,
+    )
+    for source in (PLAIN, VIEW_INCLUDES + VIEW)
 )
 THEIRS = PROGRAM.format(
     imports="from tvm_ffi.cpp import load_inline",
@@ -54,13 +57,10 @@ def _run(program: str, cache: Path, *numbers: int) -> list[float]:
 
 def run(folder: Path) -> Iterator[Row]:
     need("numpy", "torch")
-    builds = []
-    for cache in (folder / f"empty{number}" for number in range(RUNS)):
-        builds.append([*_run(OURS, cache, 1, 2)[1:3], _run(OURS, cache, 3)[1]])
-    first, same_process, new_process = medians(builds)
-    work = "Import, and the first build in an empty cache"
-    yield Row(work, first, "import, and a later program's build", new_process)
-    yield Row(work, first, "a later build in that process, with no import", same_process)
+    builds = [[_run(POINTERS, folder / f"empty{n}", k)[1] for k in (1, 2)] for n in range(RUNS)]
+    first, later = medians(builds)
+    yield Row("Import, and a build with plain pointers, in an empty cache", first)
+    yield Row("The same in a later program", later)
 
     contenders = [(OURS, folder / "ours"), (THEIRS, folder / "tvm")]
     for program, cache in contenders * 2:
@@ -69,5 +69,4 @@ def run(folder: Path) -> Iterator[Row]:
     hits = [[_run(program, cache, 1) for program, cache in contenders] for _ in range(RUNS)]
     ours, theirs = map(medians, zip(*hits, strict=True))
     yield Row("Import, first hit and call", ours[1], "`import numpy`", ours[0])
-    yield Row("Import, first hit and call", ours[1], "tvm-ffi", theirs[1])
-    yield Row("That whole program", ours[2], "tvm-ffi", theirs[2])
+    yield Row("That whole program", ours[2], "tvm-ffi, which imports torch", theirs[2])

@@ -10,41 +10,30 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import Row, fresh, need, timed
+from benchmarks.kernels import VIEW, VIEW_INCLUDES, check
 
-KERNELS = 64
+KERNELS = 24
 BUNDLE_BYTES = 2 * 10**9
-
-_SOURCE = """
-void scale(const float* x, float* y, long n) {
-  for (long i = 0; i < n; ++i) y[i] = N * x[i];
-}
-"""
-_TVM_FFI_SOURCE = """
-void scale(tvm::ffi::TensorView x, tvm::ffi::TensorView y, long n) {
-  for (long i = 0; i < n; ++i)
-    static_cast<float*>(y.data_ptr())[i] = N * static_cast<const float*>(x.data_ptr())[i];
-}
-"""
 
 
 def run(folder: Path, kernels: int = KERNELS, bundle_bytes: int = BUNDLE_BYTES) -> Iterator[Row]:
     need("numpy")
-    (folder / "scale.cpp").write_text(_SOURCE)
+    (folder / "add.cpp").write_text(VIEW_INCLUDES + VIEW.replace("%d", "N"))
     manifest = folder / "kernels.toml"
-    fields = f'source = "scale.cpp"\nfunctions = "scale"\nmatrix.N = {list(range(kernels))}'
+    fields = f'source = "add.cpp"\nfunctions = "add"\nmatrix.N = {list(range(kernels))}'
     manifest.write_text(f"[[kernel]]\n{fields}\n")
     env = {"KERNELCACHE_DIR": folder / "cache", "TVM_FFI_CACHE_DIR": folder / "tvm-ffi"}
     first = fresh(_warm, manifest, "built", env=env)
     again = statistics.median(fresh(_warm, manifest, "cached", env=env) for _ in range(5))
     fresh(_check_warmed, manifest, env=env)
     loop = fresh(_load_inline_loop, kernels, env=env)
-    yield Row(f"warm {kernels} plain kernels", first, "a loop over load_inline", loop)
-    yield Row("warm them again", again, "the first warm", first)
+    yield Row(f"`warm`, {kernels} kernels", first, "a loop over tvm-ffi's `load_inline`", loop)
+    yield Row("`warm` them again", again)
 
     entries = fresh(_make_bundle, folder / "large", folder / "large.kcb", bundle_bytes)
     shutil.rmtree(folder / "large")
     peak = fresh(_import, folder / "imported", folder / "large.kcb", entries)
-    work = f"import a {bundle_bytes / 1e9:g} GB bundle, peak memory"
+    work = f"`import` a {bundle_bytes / 1e9:g} GB bundle, peak memory"
     yield Row(work, peak, unit="B")
 
 
@@ -72,23 +61,16 @@ def _load_inline_loop(kernels: int) -> float:
     times: list[float] = []
     with timed(times):
         modules = [
-            load_inline(
-                f"scale{n}", cpp_sources=_TVM_FFI_SOURCE.replace("N *", f"{n} *"), functions="scale"
-            )
-            for n in range(kernels)
+            load_inline(f"add{n}", cpp_sources=VIEW % n, functions="add") for n in range(kernels)
         ]
     _check(modules)
     return times[0]
 
 
 def _check(modules: list[Any]) -> None:
-    import numpy as np
-
     assert modules
-    for n, module in enumerate(modules):
-        x, y = np.ones(4, np.float32), np.full(4, -1, np.float32)
-        module.scale(x, y, 4)
-        assert (y == n).all()
+    for number, module in enumerate(modules):
+        check(module.add, number)
 
 
 class _Noise:

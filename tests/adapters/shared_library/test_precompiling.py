@@ -258,9 +258,9 @@ LATE = {
         "struct Impl { ~Impl() { gone = 7; } }; Impl* make() { return new Impl; }",
     ),
     "specialization": (
-        "template <class T> struct Is { static const int n = 1; };\n"
-        "template <class T> int t(T) { return Is<T>::n; } inline int early() { return t(1); }",
-        "template <> struct Is<int> { static const int n = 7; };",
+        "template <class T> int n() { return 1; }\n"
+        "template <class T> int t(T) { return n<T>(); } inline int early() { return t(1); }",
+        "template <> int n<int>() { return 7; }",
     ),
     "assembly": (
         'int early() asm("found"); static int seven() asm("hidden");\n'
