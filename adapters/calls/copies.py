@@ -11,12 +11,12 @@ from kernelcache.cache.build_cache import BuildCache
 from kernelcache.errors import NoBuildFolder
 from kernelcache.store.files import chunks_of, write_atomically
 
-_owners: dict[Path, str] = {}
+_owners: dict[Path, dict[str, str]] = {}
 
 
 def own_path(library: Path, owner: dict[str, str], builds: BuildCache) -> str:
     """The library's path, or a copy's if another owner has loaded it. Raises Unloadable."""
-    if _owners.setdefault(library, name := digest(owner)) == name:
+    if _owners.setdefault(library, owner) == owner:
         return str(library)
     try:
         temporary = builds.tiers.temporary
@@ -28,7 +28,7 @@ def own_path(library: Path, owner: dict[str, str], builds: BuildCache) -> str:
             why, f"{why}; set TMPDIR to a folder where code may be written and run"
         )
         return str(library)
-    if not (copy := Path(temporary.root, f"{name[:16]}-{library.name}")).exists():
+    if not (copy := Path(temporary.root, f"{digest(owner)[:16]}-{library.name}")).exists():
         try:
             write_atomically(copy, chunks_of(library))
         except OSError as error:
