@@ -16,7 +16,7 @@ FLOAT8 = dict(
     )
 )
 
-_KINDS = {"i": INT, "u": UINT, "f": FLOAT, "c": COMPLEX, "b": BOOL}  # Of the array interface.
+KINDS = {"i": INT, "u": UINT, "f": FLOAT, "c": COMPLEX, "b": BOOL}  # Of NumPy's dtypes.
 _FAMILIES = {INT: "int", UINT: "uint", FLOAT: "float", BFLOAT: "bfloat", COMPLEX: "complex"}
 _READ_ONLY = 1
 
@@ -145,14 +145,14 @@ def from_interface(described: Mapping[str, Any], device_type: int, device: int) 
     """Read an `__array_interface__` or a `__cuda_array_interface__`. Raises BufferError."""
     typestr, steps = described["typestr"], described.get("strides")
     order = "<" if sys.byteorder == "little" else ">"
-    if typestr[1] not in _KINDS or typestr[0] not in ("|", "=", order):
+    if typestr[1] not in KINDS or typestr[0] not in ("|", "=", order):
         raise BufferError(f"its elements are {typestr}, which are not plain numbers")
     size = int(typestr[2:])
     if described.get("mask") is not None or any(step % size for step in steps or ()):
         raise BufferError("it has a mask, or strides that are not whole elements")
     address, read_only = described["data"]
     return Export(
-        address or 0, 0, device_type, device, _KINDS[typestr[1]], size * 8, 1,
+        address or 0, 0, device_type, device, KINDS[typestr[1]], size * 8, 1,
         tuple(described["shape"]), steps and tuple(step // size for step in steps), read_only,
     )  # fmt: skip
 

@@ -11,6 +11,7 @@ import re
 import struct
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from kernelcache.adapters.calls.kernel import SEES_TRACERS, may_be_tracing
@@ -29,7 +30,7 @@ _dlerror = ctypes.PYFUNCTYPE(ctypes.c_char_p)(("dlerror", ctypes.pythonapi))
 _ENTRY_POINT = ctypes.PYFUNCTYPE(ctypes.c_int, _ADDRESS, ctypes.c_char_p, ctypes.c_int, _ADDRESS)
 _TAKES_ADDRESS = ctypes.PYFUNCTYPE(None, _ADDRESS)
 _TWO_VALUES = struct.Struct("8xP8xP")  # Two of TVMFFIAny, with no type.
-_ERROR = struct.Struct("24xPNPN")  # A TVMFFIObject, then the kind and message of TVMFFIErrorCell.
+_ERROR = struct.Struct("24xPNPNPN")  # A TVMFFIObject, then its kind, message and backtrace.
 _ERROR_KINDS = "Assertion Attribute Index Key Memory Overflow Runtime Type Value"
 _UNSIGNED_RESULT = r": the result (\d+) does not fit in int64"
 
@@ -94,24 +95,27 @@ class TvmLibrary:
         if not (offer := _dlsym(self._handle, symbol.encode(errors="replace"))):
             return None
         made: list[Callable[..., Any]] = []
-        fallbacks = (checked, self._take_error, unchecked)
+        fallbacks = (checked, partial(self._take_error, name), unchecked)
         _ENTRY_POINT(offer)(None, _TWO_VALUES.pack(id(made), id(fallbacks)), 2, None)
         if made and not _dlsym(self._handle, SEES_TRACERS.encode()):
             return seeing_tracers(made[0], checked, may_be_tracing)
         return made[0] if made else None
 
-    def _take_error(self) -> int:
+    def _take_error(self, name: str) -> int:
         """Raise in Python the error that an entry point has just raised in this thread."""
         error = _ADDRESS()
         self._c_function(b"TVMFFIErrorMoveFromRaised")(ctypes.byref(error))
         fields = _ERROR.unpack(ctypes.string_at(error, _ERROR.size))
-        kind, text = (
-            ctypes.string_at(*fields[at : at + 2]).decode(errors="replace") for at in (0, 2)
+        kind, text, backtrace = (
+            ctypes.string_at(*fields[at : at + 2]).decode(errors="replace") for at in (0, 2, 4)
         )
         self._c_function(b"TVMFFIObjectDecRef")(error)
         known = {f"{name}Error": getattr(builtins, f"{name}Error") for name in _ERROR_KINDS.split()}
         known |= getattr(sys.modules.get("tvm_ffi.core"), "ERROR_NAME_TO_TYPE", {})
-        return unsigned_result(known.get(kind, RuntimeError)(text))
+        raised = known.get(kind, RuntimeError)(text)
+        if backtrace and not text.startswith(f"{name}: "):  # The binding's own errors need none.
+            raised.add_note(f"In C++ (most recent call first):\n{backtrace.rstrip()}")
+        return unsigned_result(raised)
 
     def _c_function(self, name: bytes) -> Any:
         return _TAKES_ADDRESS(_dlsym(self._handle, name))

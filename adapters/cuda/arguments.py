@@ -127,7 +127,7 @@ def _pinned(first: int, where: str, device: int, driver: Driver) -> int:
 
 
 def _cupy_dtype(dtype: Any) -> str:
-    family = {"i": dlpack.INT, "u": dlpack.UINT, "f": dlpack.FLOAT}.get(dtype.kind)
+    family = dlpack.KINDS.get(dtype.kind)
     return dtype.name if family is None else dlpack.dtype_name(family, dtype.itemsize * 8)
 
 

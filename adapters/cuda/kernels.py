@@ -58,6 +58,11 @@ class DeviceKernel:
         cooperative: bool = False,
         pdl: bool = False,
     ) -> None:
+        """Launch the kernel. An empty grid launches nothing, and `cluster` must divide `grid`.
+
+        Without `cooperative`, `this_grid().sync()` traps and destroys the CUDA context. The largest
+        cooperative grid is `attributes.occupancy(block)` times the number of multiprocessors.
+        """
         name, driver = self.__name__, self._driver
         if len(args) != len(self.codes):
             raise TypeError(f"{name}: takes {len(self.codes)} arguments, got {len(args)}")
@@ -158,7 +163,8 @@ class DeviceKernel:
     def pointer(self, index: int, value: Any) -> tuple[int, int, int]:
         """A tensor's address, device and current stream.
 
-        A CuPy array like the last one here skips most of the checks.
+        A CuPy array like the last one here skips most of the checks. It comes here if cupy.h does
+        not know its dtype, and always from the launcher that 0.2.0 stored.
         """
         if (known := self._cupy_kinds.get(index)) and type(value) is known[0]:
             _, dtype, current_stream = known

@@ -1,7 +1,8 @@
 """One NVRTC build: the program's text, its headers, and an image for each architecture.
 
 NVRTC does not say which headers it read. So every header that any directive can reach counts,
-whichever way the conditionals go.
+whichever way the conditionals go. If a macro builds a header's name with `#` or `##`, the kernel is
+built but not stored.
 """
 
 import os

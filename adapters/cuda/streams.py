@@ -1,10 +1,26 @@
-"""The current CUDA streams of torch and CuPy. Neither is imported here."""
+"""The current CUDA streams of torch and CuPy, and CuPy's arrays. Neither is imported here."""
 
 import sys
+from typing import Any
+
+from kernelcache.adapters.calls import dlpack
+
+# In the order of cupy.h.
+_CUPY_ATTRIBUTES = ("dtype", "data", "ptr", "device_id", "_c_contiguous", "shape", "strides")
 
 
 def is_cupy(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def cupy_probes(kind: type) -> tuple[object, ...] | None:
+    """What cupy.h reads arrays of this type with, or None for a type that is not CuPy's."""
+    cupy: Any = sys.modules.get("cupy")
+    if not issubclass(kind, getattr(cupy, "ndarray", ())):
+        return None
+    dtypes = map(cupy.dtype, "?bhilBHILefdFD")
+    codes = {each: dlpack.KINDS[each.kind] << 8 | each.itemsize * 8 << 16 for each in dtypes}
+    return codes, cupy.cuda.get_current_stream, *_CUPY_ATTRIBUTES
 
 
 def of_torch(device: int) -> int:

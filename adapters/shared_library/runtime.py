@@ -38,7 +38,8 @@ class Runtime:
         self._language = "c" if all(unit.is_c for unit in request.units) else "c++"
         self._source = Translation(Unit("kernelcache runtime", text), 0, Glue())
         words = words_of(argument for argument in given if _SHARED_FLAG.match(argument.words[0]))
-        words += ["--for=host", "-O0"]
+        # Optimizing doubles this compile, which is little beside a device compiler's seconds.
+        words += ["--for=host", "-O1" if len(kernel.compilers) > 1 else "-O0"]
         if len(kernel.compilers) == 1:  # Or else another compiler's sources may still throw.
             words += (a.words[0] for a in given if a.words[0] in _EXCEPTION_FLAGS)
         self._recipe = replace(

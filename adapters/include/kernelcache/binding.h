@@ -42,6 +42,19 @@ template <class Result_, class... Params_> struct Choice<Result_ (*)(Params_...)
   };
 };
 
+// Whether direct.h can call a function that tvm-ffi binds: it keeps no argument and returns no object.
+template <class Type_> struct Borrows : Coded<(Param<Type_>::code & KC_KIND) != KC_OTHER> {};
+template <class Type_> struct Borrows<const Type_&> : Borrows<Type_> {};
+#ifdef TVM_FFI_CONTAINER_TENSOR_H_
+template <> struct Borrows<::tvm::ffi::TensorView> : Coded<true> {};
+#endif
+#ifdef TVM_FFI_OPTIONAL_H_
+template <class Type_> struct Borrows<::tvm::ffi::Optional<Type_>> : Borrows<Type_> {};
+#endif
+template <class Result_, class... Params_> struct Borrows<Result_ (*)(Params_...)>
+    : Coded<Choice<Result_ (*)()>::possible && unsigned(Param<Result_>::code) != Param<uint64_t>::code &&
+            !(kinds(unsigned(Borrows<Params_>::code)...) & 1)> {};
+
 template <unsigned... index_> struct Indices {};
 template <unsigned count_, unsigned... index_> struct Count : Count<count_ - 1, count_ - 1, index_...> {};
 template <unsigned... index_> struct Count<0, index_...> { typedef Indices<index_...> type; };
@@ -125,7 +138,7 @@ template <> struct Bind<false> {
     return kc_give_table(                                                                           \
         ::kernelcache::detail::Signature<decltype(KC_FUNCTION(__VA_ARGS__))>::table(), kc_result);  \
   }                                                                                                 \
-  KC_DIRECT(symbol, label, light)
+  KC_DIRECT(symbol, label, (light || ::kernelcache::detail::Borrows<decltype(KC_FUNCTION(__VA_ARGS__))>::code))
 
 #define KC_BIND_LIGHT(symbol, label, names, ...)                                                    \
   static_assert(KC_CHOICE(__VA_ARGS__)::possible,                                                   \

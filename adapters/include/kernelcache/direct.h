@@ -1,12 +1,13 @@
-// The runtime's Python function: the usual call of a CPU kernel, straight to its tvm-ffi entry point.
+// The runtime's Python function: the usual call of a kernel, straight to its tvm-ffi entry point.
 //
 // tvm-ffi makes an owning copy of each tensor's description, which is most of a call's cost. This
-// borrows it instead: from torch by DLPack's exchange API, from NumPy by the buffer protocol. It
-// leaves types and shapes for the entry point to check. A call with any other argument, or with a
-// tensor that python.h will not view, goes to tvm_library.py.
+// borrows it instead: from torch by DLPack's exchange API, from NumPy by the buffer protocol, and
+// from CuPy by cupy.h. It leaves types and shapes for the entry point to check. A call with any other
+// argument, or with a tensor that python.h will not view, goes to tvm_library.py.
 //
-// A CUDA function, or one with tvm-ffi's types, needs tvm-ffi to make its call. For those this only
-// checks the tensors, which is much quicker here than in Python.
+// A function that may keep a tensor, or that takes or returns another of tvm-ffi's objects, needs
+// tvm-ffi to make its call. For those this only checks the tensors, which is much quicker here than
+// in Python.
 #ifndef KERNELCACHE_DIRECT_H_
 #define KERNELCACHE_DIRECT_H_
 
@@ -14,6 +15,10 @@
 
 #ifdef __ELF__
 #include <kernelcache/python.h>
+#include <tvm/ffi/extra/c_env_api.h>
+#ifdef KERNELCACHE_CUDA
+#include <kernelcache/cupy.h>
+#endif
 
 typedef struct {
   void* data;
@@ -24,11 +29,10 @@ typedef struct {
   int64_t *shape, *strides, *suboffsets;
   void* internal;
 } KcBuffer;
-enum { KC_MOST_DIRECT = 32, KC_STRIDED = 0x1c /* PyBUF_FORMAT, STRIDES */, KC_COMPACT = 0x3c /* and C_CONTIGUOUS */ };
+enum { KC_MOST_DIRECT = 32, KC_STRIDED = 0x1c /* PyBUF_FORMAT | PyBUF_STRIDES */ };
 
 KC_PYTHON(int, PyObject_GetBuffer, (KcObject*, KcBuffer*, int))
 KC_PYTHON(void, PyBuffer_Release, (KcBuffer*))
-KC_PYTHON(KcObject*, PyLong_FromLongLong, (long long))
 KC_PYTHON(KcObject*, PyFloat_FromDouble, (double))
 KC_PYTHON(KcObject*, PyBool_FromLong, (long))
 KC_PYTHON(KcObject*, Py_BuildValue, (const char*, ...))
@@ -43,9 +47,8 @@ KC_SHARED int kc_family(const KcBuffer* buffer) {
   return format ? (int)(format - formats) / 5 : *buffer->format == '?' ? 6 : -1;
 }
 
-// Borrows an array that is not contiguous, and puts its strides, in elements, in `strides`.
-KC_SHARED int kc_borrow_strided(KcObject* array, KcBuffer* buffer, int64_t* strides) {
-  kc_PyErr_Clear();
+// Borrows an array, and puts its strides, in elements, in `strides`.
+KC_SHARED int kc_borrow(KcObject* array, KcBuffer* buffer, int64_t* strides) {
   if (kc_PyObject_GetBuffer(array, buffer, KC_STRIDED)) return -1;
   int unfit = buffer->ndim > KERNELCACHE_MAX_DIMS || !buffer->item_size;
   for (int axis = 0; axis < buffer->ndim && !unfit; ++axis) {
@@ -59,7 +62,7 @@ KC_SHARED int kc_borrow_strided(KcObject* array, KcBuffer* buffer, int64_t* stri
 // Reads a NumPy scalar, which is a buffer with no dimensions.
 KC_SHARED int kc_read_scalar(KcObject* scalar, TVMFFIAny* value) {
   KcBuffer buffer;
-  if (kc_PyObject_GetBuffer(scalar, &buffer, KC_COMPACT)) return -1;
+  if (kc_PyObject_GetBuffer(scalar, &buffer, KC_STRIDED)) return -1;
   const int family = buffer.ndim ? -1 : kc_family(&buffer);
   value->type_index = family == kDLFloat ? kTVMFFIFloat : kTVMFFIInt;
   if (family == kDLFloat) value->v_float64 = kc_PyFloat_AsDouble(scalar);
@@ -69,26 +72,50 @@ KC_SHARED int kc_read_scalar(KcObject* scalar, TVMFFIAny* value) {
   return family < 0 || kc_PyErr_Occurred() ? -1 : 0;
 }
 
+// Calls an entry point as tvm-ffi does: without the GIL, and with the allocator of the tensors'
+// framework and its current stream on `device` as this thread's. `framework` and `device` may be null.
+KC_SHARED int kc_enter(KcEntry entry, const TVMFFIAny* values, int count, TVMFFIAny* result,
+                       const KcExchange* framework, const DLDevice* device, void* stream) {
+  const int allocates = framework && framework->allocate;
+  DLPackManagedTensorAllocator outer_allocator = 0;
+  void *const thread = kc_PyEval_SaveThread(), *outer_stream = stream;
+  if (allocates) {
+    TVMFFIEnvSetDLPackManagedTensorAllocator((DLPackManagedTensorAllocator)framework->allocate, 0, &outer_allocator);
+  }
+  int status = device ? TVMFFIEnvSetStream(device->device_type, device->device_id, stream, &outer_stream) : 0;
+  if (!status) status = entry(0, values, count, result);
+  if (outer_stream != stream) TVMFFIEnvSetStream(device->device_type, device->device_id, outer_stream, 0);
+  if (allocates) TVMFFIEnvSetDLPackManagedTensorAllocator(outer_allocator, 0, 0);
+  kc_PyEval_RestoreThread(thread);
+  return status;
+}
+
 // `self` is the entry point's address or 0, then the tuple of those functions.
 KC_SHARED KcObject* kc_call_directly(KcObject* self, KcObject* const* args, long count) {
+  const KcEntry entry = (KcEntry)kc_PyLong_AsVoidPtr(kc_PyTuple_GetItem(self, 0));
   TVMFFIAny values[KC_MOST_DIRECT + 2], result;
   result.type_index = kTVMFFINone, result.v_int64 = 0;
   DLTensor tensors[KC_MOST_DIRECT];
   KcBuffer buffers[KC_MOST_DIRECT], *buffer = buffers;
-  int64_t strides[KC_MOST_DIRECT][KERNELCACHE_MAX_DIMS];
+  int64_t sizes[KC_MOST_DIRECT][2][KERNELCACHE_MAX_DIMS];  // Room for shapes and strides.
   char notes[KC_MOST_DIRECT] = {0};
+  const KcExchange* framework = 0;
+  const DLDevice* device = 0;  // Of the first tensor that is not on the CPU.
+  void* stream = 0;
   long index;
-  int status = 0, has_notes = 0, has_stream = KC_DEVICE == kDLCPU;
+  int status = 0, has_notes = 0;
   for (index = 0; index < count && index < KC_MOST_DIRECT; ++index) {
     KcObject *const arg = args[index], *const type = kc_type_of(arg);
     TVMFFIAny* const value = values + index;
+    kc_give(value, kTVMFFINone, 0);
+    if (arg == &kc__Py_NoneStruct) continue;
     if (type == &kc_PyFloat_Type) {
       value->type_index = kTVMFFIFloat;
       value->v_float64 = kc_PyFloat_AsDouble(arg);
       continue;
     }
     if (type == &kc_PyLong_Type || type == &kc_PyBool_Type) {
-      value->type_index = kTVMFFIInt;
+      value->type_index = type == &kc_PyLong_Type ? kTVMFFIInt : kTVMFFIBool;
       if ((value->v_int64 = kc_PyLong_AsLongLong(arg)) == -1 && kc_PyErr_Occurred()) break;
       continue;
     }
@@ -96,40 +123,52 @@ KC_SHARED KcObject* kc_call_directly(KcObject* self, KcObject* const* args, long
     DLTensor* const tensor = tensors + index;
     value->type_index = kTVMFFIDLTensorPtr;
     value->v_ptr = tensor;
+    int64_t* const strides = sizes[index][1];
+#ifdef KERNELCACHE_CUDA
+    // CuPy's arrays would have to wait for torch's or tvm-ffi's stream, which Python arranges.
+    if (known->cupy) {
+      if (!entry || framework || kc_view_cupy(known->cupy, arg, (KcTensor*)tensor)) break;
+      if (kc_measure_cupy(known->cupy, arg, (KcTensor*)tensor, sizes[index][0], strides)) break;
+      const int number = tensor->device.device_id;
+      if (device ? number != device->device_id
+                 : TVMFFIEnvGetStream(kDLCUDA, number) || kc_cupy_stream(known->cupy, number, &stream)) break;
+      device = &tensor->device;
+      continue;
+    }
+    if (known->exchange && device && !framework) break;
+#endif
     if (known->exchange) {
-      if (known->exchange->view(arg, tensor)) break;
-      if (KC_DEVICE == kDLCPU) continue;
-      if (!known->torch.place || tensor->device.device_type != kDLCUDA) break;
-      has_stream = 1;  // tvm-ffi takes it from this tensor.
+      if ((framework = known->exchange)->view(arg, tensor)) break;
+      const DLDevice* const place = &tensor->device;
+      if (KC_DEVICE != kDLCPU && (!known->torch.place || place->device_type != kDLCUDA)) break;
+      if (device || place->device_type == kDLCPU) continue;
+      if (entry && framework->current_stream(place->device_type, place->device_id, &stream)) break;
+      device = place;
       continue;
     }
     if (!known->has_dlpack) {
       if (!known->type || kc_read_scalar(arg, value)) break;
       continue;
     }
-    if (KC_DEVICE != kDLCPU) break;
-    const int strided = kc_PyObject_GetBuffer(arg, buffer, KC_COMPACT);
-    if (strided && kc_borrow_strided(arg, buffer, strides[index])) break;
+    if (KC_DEVICE != kDLCPU || kc_borrow(arg, buffer, strides)) break;
     const int family = kc_family(buffer);
     const DLTensor described = {buffer->data, {kDLCPU, 0}, buffer->ndim,
                                 {(uint8_t)family, (uint8_t)(buffer->item_size * 8), 1},
-                                buffer->shape, strided ? strides[index] : 0, 0};
+                                buffer->shape, strides, 0};
     *tensor = described;
     if (buffer++->read_only) notes[index] = KC_NOTE_READ_ONLY, has_notes = 1;
     if (family < 0 || (notes[index] && !known->is_numpy)) break;  // JAX's DLPack is writable.
   }
-  const KcEntry entry = (KcEntry)kc_PyLong_AsVoidPtr(kc_PyTuple_GetItem(self, 0));
-  const int usual = index == count && has_stream;
+  const int usual = index == count && (device || KC_DEVICE == kDLCPU);  // Or Python chooses the stream.
   if (usual && entry) {
     if (has_notes) {
       kc_give(values + count, kTVMFFIInt, KC_NOTES_FOLLOW);
       kc_give(values + count + 1, kTVMFFIOpaquePtr, (int64_t)(size_t)notes);
     }
-    void* const thread = kc_PyEval_SaveThread();
-    status = entry(0, values, (int)count + 2 * has_notes, &result);
-    kc_PyEval_RestoreThread(thread);
+    status = kc_enter(entry, values, (int)count + 2 * has_notes, &result, framework, device, stream);
   }
   while (buffer != buffers) kc_PyBuffer_Release(--buffer);
+  if (status && kc_PyErr_Occurred()) return 0;  // The kernel checked for signals, and one raised.
   if (!usual || !entry || status) {
     const int next = status ? KC_RAISE : usual ? KC_CHECKED_CALL : KC_OTHER_CALL;
     return kc_forward(kc_PyTuple_GetItem(kc_PyTuple_GetItem(self, 1), next), args, status ? 0 : count, 0);
@@ -149,7 +188,7 @@ int kc_offer(KcMethod* method, KcEntry entry, const void* packed, int count) {
   if (count != 2) return -1;
   if (!kc_PyObject_GetBuffer) return 0;
   method->call = (void (*)(void))kc_call_directly, method->flags = KC_METH_FASTCALL;
-  KcObject* self = kc_Py_BuildValue("KO", KC_DEVICE == kDLCPU ? (unsigned long long)entry : 0, args[1].v_ptr);
+  KcObject* self = kc_Py_BuildValue("KO", (unsigned long long)entry, args[1].v_ptr);
   KcObject* function = self ? kc_PyCFunction_NewEx(method, self, 0) : 0;
   if (function) kc_PyList_Append((KcObject*)args[0].v_ptr, function);
   kc_Py_DecRef(function);

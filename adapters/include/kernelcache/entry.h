@@ -44,13 +44,13 @@ KC_RUNTIME int kc_offer(KcMethod* method, KcEntry entry, const void* args, int c
 
 #ifdef __ELF__
 // Python leaves the `kernelcache_direct_` of binding version 1 alone, since it takes any torch tensor.
-#define KC_DIRECT(symbol, label, light)                                               \
+#define KC_DIRECT(symbol, label, borrows)                                             \
   KC_ENTRY_POINT(kernelcache_direct2_##symbol) {                                      \
     static KcMethod kc_method = {label, 0, 0, 0};                                     \
-    return kc_offer(&kc_method, light ? __tvm_ffi_##symbol : 0, kc_args, kc_count);   \
+    return kc_offer(&kc_method, borrows ? __tvm_ffi_##symbol : 0, kc_args, kc_count); \
   }
 #else
-#define KC_DIRECT(symbol, label, light)
+#define KC_DIRECT(symbol, label, borrows)
 #endif
 
 #ifndef __cplusplus

@@ -2,14 +2,12 @@
 //
 // It words no error and handles no rare case: a call that it does not accept goes unchanged to the
 // `DeviceKernel` of kernels.py. It needs no header of CUDA's or Python's.
-#include <kernelcache/python.h>
+#include <kernelcache/cupy.h>
 
 KC_PYTHON(KcObject, PyTuple_Type, )
 KC_PYTHON(KcObject, _Py_TrueStruct, )
 KC_PYTHON(KcObject, _Py_FalseStruct, )
-KC_PYTHON(KcObject*, PyObject_GetAttr, (KcObject*, KcObject*))
 KC_PYTHON(KcObject*, PyErr_NoMemory, ())
-KC_PYTHON(long, PyTuple_Size, (KcObject*))
 KC_PYTHON(KcObject*, PyDict_New, ())
 KC_PYTHON(int, PyDict_SetItem, (KcObject*, KcObject*, KcObject*))
 KC_PYTHON(KcObject*, PyUnicode_InternFromString, (const char*))
@@ -18,7 +16,7 @@ KC_PYTHON(KcObject*, PyCapsule_New, (void*, const char*, void (*)(KcObject*)))
 namespace {
 
 enum { kMaxParameters = 64, kMaxDevices = 64 };
-enum { kInt = 0, kFloat = 2, kBfloat = 4, kBool = 6, kCuda = 2 };
+enum { kInt = 0, kFloat = 2, kBfloat = 4, kBool = 6 };
 enum { kGrid, kBlock, kShared, kStream, kCluster, kCooperative, kPdl, kValue, kNames };
 enum { kCooperativeId = 2, kClusterId = 4, kPdlId = 6 };  // CUlaunchAttributeID
 
@@ -70,6 +68,13 @@ struct Launch {
 
 void* item(KcObject* tuple, long index) { return kc_PyLong_AsVoidPtr(kc_PyTuple_GetItem(tuple, index)); }
 
+// Owns a reference, or null after an error.
+struct Owned {
+  KcObject* const object;
+  ~Owned() { kc_Py_DecRef(object); }
+  operator KcObject*() const { return object; }
+};
+
 bool read_size(KcObject* value, unsigned* size) {
   const long long whole = kc_PyLong_AsLongLong(value);
   *size = static_cast<unsigned>(whole);
@@ -105,17 +110,20 @@ bool read_keywords(Kernel* kernel, KcObject* const* values, KcObject* names, Lau
     } else if (name != kernel->names[kStream]) {
       return false;
     } else if (value != &kc__Py_NoneStruct) {
-      KcObject* handle = kc_PyObject_CallMethod(kernel->python, "stream_handle", "(O)", value);
+      const Owned handle = {kc_PyObject_CallMethod(kernel->python, "stream_handle", "(O)", value)};
       if (!handle) return false;
       config.stream = kc_PyLong_AsVoidPtr(handle);
       launch->has_stream = true;
-      kc_Py_DecRef(handle);
     }
   }
   for (int axis = cluster ? 3 : 0; axis--;) {
     if (config.shape[axis] % cluster[axis]) return false;
   }
   return config.shape[0] && config.shape[3] && (!config.count || kernel->driver.launch_with);
+}
+
+bool has_dtype(const KcTensor& tensor, unsigned code) {
+  return !(code >> 16) || (code >> 8 == (tensor.bits << 8u | tensor.family) && tensor.lanes == 1);
 }
 
 bool read_pointer(Kernel* kernel, long index, KcObject* given, Launch* launch) {
@@ -131,24 +139,29 @@ bool read_pointer(Kernel* kernel, long index, KcObject* given, Launch* launch) {
   }
   int device;
   void** const stream = &launch->config.stream;
-  if (const KcExchange* api = kc_learn(type)->exchange) {
-    KcTensor tensor;
-    if (api->view(value, &tensor) || tensor.device_type != kCuda || !tensor.data) return false;
-    if (code >> 16 && (code >> 8 != (tensor.bits << 8u | tensor.family) || tensor.lanes != 1)) return false;
+  const KcType* const known = kc_learn(type);
+  KcTensor tensor;
+  if (const KcExchange* api = known->exchange) {
+    if (api->view(value, &tensor) || tensor.device_type != KC_CUDA || !tensor.data || !has_dtype(tensor, code)) return false;
     int64_t compact = 1;
     for (int axis = tensor.strides && value == given ? tensor.ndim : 0; axis--; compact *= tensor.shape[axis]) {
       if (tensor.shape[axis] != 1 && tensor.strides[axis] != compact) return false;
     }
     launch->values[index].address = tensor.data + tensor.byte_offset;
     device = tensor.device;
-    if (!launch->has_stream && api->current_stream(kCuda, device, stream)) return false;
+    if (!launch->has_stream && api->current_stream(KC_CUDA, device, stream)) return false;
+  } else if (KcObject* cupy = known->cupy; cupy && !kc_view_cupy(cupy, value, &tensor) && has_dtype(tensor, code)) {
+    if (value == given && kc_take_integer(kc_cupy_attribute(cupy, value, KC_CUPY_CONTIGUOUS)) != 1) return false;
+    launch->values[index].address = tensor.data;
+    device = tensor.device;
+    if (!launch->has_stream && kc_cupy_stream(cupy, device, stream)) return false;
   } else {
-    KcObject* found = kc_PyObject_CallMethod(kernel->python, "pointer", "lO", index, given);
+    kc_PyErr_Clear();
+    const Owned found = {kc_PyObject_CallMethod(kernel->python, "pointer", "lO", index, given)};
     if (!found) return false;
     launch->values[index].address = item(found, 0);
     device = static_cast<int>(kc_PyLong_AsLongLong(kc_PyTuple_GetItem(found, 1)));
     if (!launch->has_stream) *stream = item(found, 2);
-    kc_Py_DecRef(found);
   }
   launch->has_stream = true;
   if (launch->device < 0) launch->device = device;
@@ -196,11 +209,10 @@ bool read_call(Kernel* kernel, KcObject* const* args, long count, KcObject* name
   }
   if (!read_keywords(kernel, args + count, names, launch)) return false;
   if (launch->device < 0) {
-    KcObject* place = kc_PyObject_CallMethod(kernel->python, "default_place", nullptr);
+    const Owned place = {kc_PyObject_CallMethod(kernel->python, "default_place", nullptr)};
     if (!place) return false;
     launch->device = static_cast<int>(kc_PyLong_AsLongLong(kc_PyTuple_GetItem(place, 0)));
     if (!launch->has_stream) launch->config.stream = item(place, 1);
-    kc_Py_DecRef(place);
   }
   return launch->device < kMaxDevices;
 }
@@ -216,30 +228,27 @@ bool prepare(Kernel* kernel, const Launch& launch, void* current, Ready* ready) 
       return true;
     }
   }
-  KcObject* found = kc_PyObject_CallMethod(kernel->python, "prepare", "iI", launch.device, launch.config.shared);
+  const Owned found = {kc_PyObject_CallMethod(kernel->python, "prepare", "iI", launch.device, launch.config.shared)};
   if (!found) return false;
   *ready = {item(found, 0), item(found, 1), kc_PyLong_AsLongLong(kc_PyTuple_GetItem(found, 2))};
-  kc_Py_DecRef(found);
-  if (!(found = kc_PyObject_CallMethod(kernel->python, "primary_context", "i", launch.device))) return false;
-  if (kc_PyLong_AsVoidPtr(found) == ready->context) {
+  const Owned primary = {kc_PyObject_CallMethod(kernel->python, "primary_context", "i", launch.device)};
+  if (!primary) return false;
+  if (kc_PyLong_AsVoidPtr(primary) == ready->context) {
     known->context = ready->context;
     known->shared_limit = ready->shared_limit;
     __atomic_store_n(&known->function, ready->function, __ATOMIC_RELEASE);
   }
-  kc_Py_DecRef(found);
   return true;
 }
 
 KcObject* call_python(Kernel* kernel, KcObject* const* args, long count, KcObject* names) {
   kc_PyErr_Clear();
-  KcObject* keywords = kc_PyDict_New();
+  const Owned keywords = {kc_PyDict_New()};
   bool whole = keywords;
   for (long index = 0; whole && names && index < kc_PyTuple_Size(names); ++index) {
     whole = !kc_PyDict_SetItem(keywords, kc_PyTuple_GetItem(names, index), args[count + index]);
   }
-  KcObject* result = whole ? kc_forward(kernel->fallback, args, count, keywords) : nullptr;
-  kc_Py_DecRef(keywords);
-  return result;
+  return whole ? kc_forward(kernel->fallback, args, count, keywords) : nullptr;
 }
 
 KcObject* call(KcObject* self, KcObject* const* args, long count, KcObject* names) {
@@ -304,8 +313,6 @@ extern "C" KcObject* kernelcache_wrap2(const char* name, KcObject* python, KcObj
   for (long index = 0; index < count; ++index) {
     kernel->codes[index] = static_cast<unsigned>(kc_PyLong_AsLongLong(kc_PyTuple_GetItem(codes, index)));
   }
-  KcObject* capsule = kc_PyCapsule_New(kernel, nullptr, release);
-  KcObject* function = capsule ? kc_PyCFunction_NewEx(&kernel->method, capsule, nullptr) : nullptr;
-  kc_Py_DecRef(capsule);
-  return function;
+  const Owned capsule = {kc_PyCapsule_New(kernel, nullptr, release)};
+  return capsule ? kc_PyCFunction_NewEx(&kernel->method, capsule, nullptr) : nullptr;
 }

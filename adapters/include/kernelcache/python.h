@@ -14,6 +14,7 @@
 
 typedef struct KcObject { char opaque; } KcObject;
 enum { KC_METH_KEYWORDS = 0x2, KC_METH_FASTCALL = 0x80 };
+enum { KC_CUDA = 2 };  // kDLCUDA
 
 KC_PYTHON(KcObject, PyLong_Type, )
 KC_PYTHON(KcObject, PyFloat_Type, )
@@ -22,6 +23,7 @@ KC_PYTHON(KcObject, _Py_NoneStruct, )
 KC_PYTHON(void, Py_IncRef, (KcObject*))
 KC_PYTHON(void, Py_DecRef, (KcObject*))
 KC_PYTHON(KcObject*, PyObject_Type, (KcObject*))
+KC_PYTHON(KcObject*, PyObject_GetAttr, (KcObject*, KcObject*))
 KC_PYTHON(KcObject*, PyObject_GetAttrString, (KcObject*, const char*))
 KC_PYTHON(int, PyObject_HasAttrString, (KcObject*, const char*))
 KC_PYTHON(KcObject*, PyObject_Call, (KcObject*, KcObject*, KcObject*))
@@ -31,10 +33,12 @@ KC_PYTHON(char*, PyBytes_AsString, (KcObject*))
 KC_PYTHON(long, PyBytes_Size, (KcObject*))
 KC_PYTHON(KcObject*, PyErr_Occurred, (void))
 KC_PYTHON(void, PyErr_Clear, (void))
+KC_PYTHON(KcObject*, PyLong_FromLongLong, (long long))
 KC_PYTHON(long long, PyLong_AsLongLong, (KcObject*))
 KC_PYTHON(void*, PyLong_AsVoidPtr, (KcObject*))
 KC_PYTHON(double, PyFloat_AsDouble, (KcObject*))
 KC_PYTHON(KcObject*, PyTuple_New, (long))
+KC_PYTHON(long, PyTuple_Size, (KcObject*))
 KC_PYTHON(KcObject*, PyTuple_GetItem, (KcObject*, long))
 KC_PYTHON(int, PyTuple_SetItem, (KcObject*, long, KcObject*))
 KC_PYTHON(void*, PyCapsule_GetPointer, (KcObject*, const char*))
@@ -44,7 +48,8 @@ KC_PYTHON(void, PyEval_RestoreThread, (void*))
 
 typedef struct {
   uint32_t major, minor;
-  void *previous, *allocate, *export_owned, *import_owned;
+  void* previous;
+  void (*allocate)(void), (*export_owned)(void), (*import_owned)(void);
   int (*view)(KcObject*, void* dltensor);
   int (*current_stream)(int32_t device_type, int32_t device, void** stream);
 } KcExchange;
@@ -68,6 +73,7 @@ typedef struct {
   KcExchange checked;          // torch's, with `kc_view_torch` as its view.
   int (*unchecked_view)(KcObject*, void* dltensor);
   KcProbes torch;
+  KcObject* cupy;              // For a CuPy type, what cupy.h needs.
 } KcType;
 
 KC_SHARED KcObject* kc_type_of(KcObject* value) {
@@ -102,6 +108,15 @@ KC_SHARED int kc_view_torch(KcObject* value, void* out) {
                  size < (first + span) * item ? -1 : 0;
 }
 
+// Calls a function of ours in Python with a type. Gives null if there is none, as in an older kernelcache.
+KC_SHARED KcObject* kc_ask(const char* module_name, const char* function, KcObject* type) {
+  KcObject* const found = kc_PyImport_ImportModule(module_name);
+  KcObject* const answer = found ? kc_PyObject_CallMethod(found, function, "(O)", type) : 0;
+  kc_PyErr_Clear();
+  kc_Py_DecRef(found);
+  return answer;
+}
+
 // What a type offers. The first few that a library meets are remembered; the rest offer nothing.
 //
 // Threads may be here together, with or without a GIL. Each fills a slot that it alone has claimed,
@@ -117,9 +132,10 @@ KC_SHARED const KcType* kc_learn(KcObject* type) {
 
   KcObject* capsule = kc_PyObject_GetAttrString(type, "__dlpack_c_exchange_api__");
   const KcExchange* api = capsule ? (KcExchange*)kc_PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : 0;
-  KcObject* checks = api ? kc_PyImport_ImportModule("kernelcache.adapters.calls.tensors") : 0;
-  KcObject* probes = checks ? kc_PyObject_CallMethod(checks, "torch_probes", "(O)", type) : 0;
   kc_PyErr_Clear();
+  KcObject* probes = api ? kc_ask("kernelcache.adapters.calls.tensors", "torch_probes", type) : 0;
+  KcObject* cupy = kc_PyObject_HasAttrString(type, "_c_contiguous")
+                       ? kc_ask("kernelcache.adapters.cuda.streams", "cupy_probes", type) : 0;
   const int has_dlpack = kc_PyObject_HasAttrString(type, "__dlpack__");
   const int is_numpy = kc_PyObject_HasAttrString(type, "__array_interface__");
   KcType* slot = known;  // Python ran, so another thread may have learnt the type meanwhile.
@@ -137,11 +153,12 @@ KC_SHARED const KcType* kc_learn(KcObject* type) {
       slot->unchecked_view = api->view;
       slot->exchange = slot->torch.place ? &slot->checked : 0;
     }
+    if (cupy != &kc__Py_NoneStruct) kc_Py_IncRef(slot->cupy = cupy);
     kc_Py_IncRef(type);
     __atomic_store_n(&slot->type, type, __ATOMIC_RELEASE);
   }
   kc_Py_DecRef(probes);
-  kc_Py_DecRef(checks);
+  kc_Py_DecRef(cupy);
   kc_Py_DecRef(capsule);
   return slot;
 }

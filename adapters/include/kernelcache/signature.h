@@ -16,7 +16,7 @@
 #else
 #define KC_PLAINLY __attribute__((optimize("O0")))
 #endif
-#define KC_SHARED static __attribute__((unused)) KC_PLAINLY
+#define KC_SHARED static __attribute__((unused))
 
 typedef union {
   int64_t whole;

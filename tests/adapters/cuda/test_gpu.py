@@ -111,6 +111,20 @@ def test_cupy_arrays(scale):
         scale(x[::2], y[:150], 1)
 
 
+def test_a_view_of_a_cupy_array_has_its_shape_and_strides(load):
+    need_package("cupy")
+    import cupy
+
+    source = """
+        using View = kernelcache::View<short>;
+        __global__ void k(View x) { x(blockIdx.x, threadIdx.x) = blockIdx.x * 10 + threadIdx.x; }
+        void run(View x, cudaStream_t s) { k<<<x.size(0), x.size(1), 0, s>>>(x); }
+    """
+    whole = cupy.zeros((4, 3), dtype="int16")
+    load(source, "run").run(whole.T[:0:-1, 1::2])
+    assert whole.tolist() == [[0, 0, 0], [0, 10, 0], [0, 0, 0], [0, 11, 1]]
+
+
 def test_tensors_whose_memory_is_not_their_value_are_refused(scale, load):
     from tests.support import hollow
 
@@ -147,13 +161,17 @@ def test_the_stream_that_a_host_function_gets(load):
     import tvm_ffi
 
     source = """
+        #include <tvm/ffi/container/tensor.h>
+        #include <tvm/ffi/extra/c_env_api.h>
+        long of_view(tvm::ffi::TensorView) { return (long)TVMFFIEnvGetStream(kDLCUDA, 0); }
         long of_two(const float*, const float*, cudaStream_t s) { return (long)s; }
         long of_none(cudaStream_t s) { return (long)s; }
     """
-    module = load(source, "of_two", "of_none")
+    module = load(source, "of_view", "of_two", "of_none")
     c, t = cupy.ones(1, dtype="float32"), torch.ones(1, device="cuda")
 
     def seen():
+        assert module.of_view(t) == module.of_two(t, t) == torch.cuda.current_stream().cuda_stream
         return [module.of_two(c, c), module.of_two(t, t), module.of_two(c, t), module.of_none()]
 
     ours, theirs = cupy.cuda.Stream(non_blocking=True), torch.cuda.Stream()

@@ -82,6 +82,43 @@ def test_options_pointers_and_contexts(on_gpus, compiler):
     ]
 
 
+@pytest.mark.parametrize("compiler", [None, "absent-c++"], ids=["native", "Python"])
+def test_cupy_arrays_are_checked_and_give_their_devices_stream(on_gpus, compiler):
+    code = """
+        from kernelcache.adapters.cuda.kernels import DeviceKernel
+        kernel = kc.load(SCALE, backend="nvrtc", target="cuda").scale
+        def k(x, y, **options):
+            attempt(kernel, x, y, 2, 3, grid=4, block=1, **options)
+        def array(**fields):
+            vars(made := Cupy()).update(fields)
+            return made
+        x, far = Cupy(), array(data=Fields(ptr=2**40, device_id=1))
+        k(x, x)
+        k(x, array(dtype=np.dtype("i4")))
+        k(array(_c_contiguous=False), x)
+        k(x, far)
+        if "CXX" not in os.environ:
+            del DeviceKernel.__call__, DeviceKernel.pointer  # The rest must not need them.
+        cuda.streams = {0: 70, 1: 71}
+        k(x, array(data=Fields(ptr=128, device_id=0)))
+        k(far, far)
+        k(kc.ptr(array(_c_contiguous=False)), x, stream=9)
+    """
+    streams = """
+        cuda.streams = {0: 0, 1: 0}
+        cuda.get_current_stream = lambda device: Fields(ptr=cuda.streams[device])
+    """
+    assert on_gpus("90,90", ARRAYS + INTERFACE + streams + code, CXX=compiler) == [
+        f"{SHAPE} stream 0 args 64 64 2 3",
+        "TypeError scale: argument 2 must have dtype float32, got int32",
+        "ValueError scale: argument 1 must be contiguous; copy it, or pass kc.ptr(x)",
+        "ValueError scale: the tensors are on different devices, [0, 1]",
+        f"{SHAPE} stream 70 args 64 128 2 3",
+        f"{SHAPE.replace('device 0', 'device 1')} stream 71 args {2**40} {2**40} 2 3",
+        f"{SHAPE} stream 9 args 64 64 2 3",
+    ]
+
+
 def test_a_host_function_takes_the_array_interface_with_its_strides_and_stream(on_gpus):
     need_program("nvcc")
     code = """

@@ -28,11 +28,12 @@ ARRAYS = """
 
         class Cupy(Foreign):
             data, dtype = Fields(ptr=64, device_id=0), np.dtype("f4")
-            flags = Fields(c_contiguous=True)
+            _c_contiguous, shape, strides = True, (1,), (4,)
+            flags = property(lambda self: Fields(c_contiguous=self._c_contiguous))
 
         current = Fields(ptr=0)
         cuda = Fields(get_current_stream=lambda device: current)
-        sys.modules["cupy"] = Fields(ndarray=Cupy, cuda=cuda)
+        sys.modules["cupy"] = Fields(ndarray=Cupy, cuda=cuda, dtype=np.dtype)
 """
 
 
@@ -44,17 +45,29 @@ def test_a_host_function_gets_the_current_stream(on_gpus):
         #include <tvm/ffi/container/tensor.h>
         #include <tvm/ffi/extra/c_env_api.h>
         long seen() { return (long)TVMFFIEnvGetStream(kDLCUDA, 0); }
-        long seen_with(tvm::ffi::TensorView) { return seen(); }
+        long seen_with(tvm::ffi::Tensor) { return seen(); }
+        long viewed(tvm::ffi::TensorView x) {
+          long all = seen() * 100 + (long)x.data_ptr();
+          for (int i = 0; i < x.ndim(); ++i) all = all * 100 + x.size(i) * 10 + x.stride(i);
+          return (all * 10 + x.dtype().code) * 100 + x.dtype().bits;
+        }
         '''
-        module = kc.load(source, functions=["seen", "seen_with"], target="cuda")
+        module = kc.load(source, functions=["seen", "seen_with", "viewed"], target="cuda")
         x, other, gpu = Cupy(), Foreign(), tvm_ffi.device("cuda:0")
         print(module.seen_with(x), module.seen())
         current.ptr = 70
         print(module.seen_with(x), x.stream, module.seen(), tvm_ffi.get_raw_stream(gpu))
+        grid = Cupy()
+        grid.dtype, grid.shape, grid.strides = np.dtype("u2"), (3, 4), (2, 6)
+        print(module.viewed(grid), hasattr(grid, "stream"), tvm_ffi.get_raw_stream(gpu))
         with tvm_ffi.use_raw_stream(gpu, 9):
             print(module.seen_with(x), x.stream, module.seen_with(other), other.stream)
+            module.viewed(grid)
+            print(grid.stream)
     """
-    assert on_gpus("90", ARRAYS + code) == ["0 0", "70 70 70 0", "9 9 9 9"]
+    viewed = "70 64 31 43 1 16".replace(" ", "")  # Read in C, with no export.
+    lines = ["0 0", "70 70 70 0", f"{viewed} False 0", "9 9 9 9", "9"]
+    assert on_gpus("90", ARRAYS + code) == lines
 
 
 @pytest.mark.parametrize("compiler", [None, "absent-c++"], ids=["native", "Python"])

@@ -13,7 +13,7 @@ import kernelcache as kc
 from kernelcache.adapters.shared_library.backend import INCLUDE, RECIPE_VERSION
 from tests.support import need_program, write
 
-GOLDEN = {"3": "e59d8162efac95a3"}
+GOLDEN = {"3": "b81509c41cfe8c33"}
 
 # It logs the arguments of each compile, and the text that it is given.
 WRAPPER = """#!/bin/sh
