@@ -1,30 +1,24 @@
-"""The CUDA backends against CuPy, Triton and tvm-ffi, on a GPU."""
+"""The CUDA backends against CuPy, Triton and tvm-ffi, on a GPU.
 
-import importlib.util
-import subprocess
+Both sides of a row get the same source and the same arrays, unless the row says otherwise.
+"""
+
+import importlib
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
+import kernelcache as kc
 from benchmarks.harness import Row, Unavailable, fresh, import_kernelcache, need, timed
 from kernelcache.adapters import platforms
 
-KERNELS, ROUNDS, LAUNCHES = 21, 25, 2000
-COUNTS = {"nvrtc": KERNELS, "cupy": KERNELS, "triton": KERNELS, "nvcc": 5, "tvm": 5}
-NAMES = {"cupy": "CuPy", "triton": "Triton", "tvm": "tvm-ffi"}
-WARM = [
-    ("Disk hit, cubin", "load", "nvrtc", "cupy"),
-    ("Disk hit and first launch, cubin", "first", "nvrtc", "cupy"),
-    ("Disk hit and first launch, cubin", "first", "nvrtc", "triton"),
-    ("Disk hit, .so", "load", "nvcc", "tvm"),
-    ("Disk hit and first launch, .so", "first", "nvcc", "tvm"),
-    ("Launch, nvrtc, torch tensors", "launches", "nvrtc", "cupy"),
-    ("Launch, nvrtc, torch tensors", "launches", "nvrtc", "triton"),
-    ("Launch, nvrtc, CuPy arrays", "launches", "nvrtc, cupy", "cupy"),
-    ("Launch, .so", "launches", "nvcc", "tvm"),
-]
+ROUNDS, LAUNCHES = 25, 2000
+Launch = Callable[[Any, Any], object]
 
 DEVICE = """
 extern "C" __global__ void add(const float* x, float* y, int n) {
@@ -32,121 +26,137 @@ extern "C" __global__ void add(const float* x, float* y, int n) {
   if (i < n) y[i] = x[i] + %d;
 }
 """
-OURS = (
-    DEVICE
-    + """void run(const float* x, float* y, int n, cudaStream_t s) {
-  add<<<1, 256, 0, s>>>(x, y, n);
-}"""
-)
-THEIRS = (
-    DEVICE
-    + """void run(tvm::ffi::TensorView x, tvm::ffi::TensorView y, int n) {
+VIEWS = f"""
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/extra/c_env_api.h>
+{DEVICE}
+void run(tvm::ffi::TensorView x, tvm::ffi::TensorView y, int n) {{
   auto s = static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, x.device().device_id));
   add<<<1, 256, 0, s>>>(static_cast<float*>(x.data_ptr()), static_cast<float*>(y.data_ptr()), n);
-}"""
-)
+}}
+"""
+POINTERS = f"""{DEVICE}
+void run(const float* x, float* y, int n, cudaStream_t s) {{ add<<<1, 256, 0, s>>>(x, y, n); }}
+"""
 TRITON = """
+import triton
+import triton.language as tl
+
 @triton.jit
-def add%d(x, y, n):
+def add(x, y, n):
     i = tl.arange(0, 256)
     tl.store(y + i, tl.load(x + i, mask=i < n) + %d, mask=i < n)
 """
 
 
-def _loader(who: str, folder: str) -> Callable[[int], Callable[..., Any]]:
-    """Returns a function from a kernel's number to `launch(x, y)`."""
-    kc = import_kernelcache()
+def _nvrtc(source: str, number: int) -> Launch:
+    add = kc.load(source % number, functions=["add"], target="cuda", backend="nvrtc").add
+    return lambda x, y: add(x, y, 256, grid=1, block=256)
 
-    if who == "nvrtc":
 
-        def ours(number: int) -> Callable[..., Any]:
-            k = kc.load(DEVICE % number, functions=["add"], target="cuda", backend="nvrtc").add
-            return lambda x, y: k(x, y, 256, grid=1, block=256)
+def _cupy(number: int) -> Launch:
+    import cupy
 
-        return ours
-    if who == "cupy":
-        import cupy
+    add = cupy.RawKernel(DEVICE % number, "add")
+    return lambda x, y: add((1,), (256,), (x, y, 256))
 
-        def theirs(number: int) -> Callable[..., Any]:
-            k = cupy.RawKernel(DEVICE % number, "add")
-            k.compile()
-            return lambda x, y: k((1,), (256,), (x, y, 256))
 
-        return theirs
-    if who == "triton":
-        path = Path(folder, "triton_kernels.py")
-        sources = (TRITON % (number, number) for number in range(KERNELS))
-        path.write_text("import triton\nimport triton.language as tl\n" + "".join(sources))
-        spec = importlib.util.spec_from_file_location(path.stem, path)
-        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-        return lambda number: lambda x, y, k=getattr(module, f"add{number}"): k[(1,)](x, y, 256)  # noqa: B008
+def _triton(number: int) -> Launch:
+    add = importlib.import_module(f"triton_add{number}").add
+    return lambda x, y: add[(1,)](x, y, 256)
+
+
+def _nvcc(source: str, number: int) -> Launch:
+    run = kc.load(source % number, functions=["run"], target="cuda").run
+    return lambda x, y: run(x, y, 256)
+
+
+def _tvm_ffi(number: int) -> Launch:
     from tvm_ffi.cpp import load_inline
 
-    def host(number: int) -> Callable[..., Any]:
-        if who == "nvcc":
-            run = kc.load(OURS % number, functions=["run"], target="cuda").run
-        else:
-            run = load_inline(f"k{number}", cuda_sources=THEIRS % number, functions=["run"]).run
-        return lambda x, y: run(x, y, 256)
+    run = load_inline(f"add{number}", cuda_sources=VIEWS % number, functions=["run"]).run
+    return lambda x, y: run(x, y, 256)
 
-    return host
+
+class Side(NamedTuple):
+    load: Callable[[int], Launch]
+    """Gives the kernel that adds this number."""
+    kernels: int
+    takes_cupy: bool = False
+
+
+SIDES = {
+    "nvrtc, CuPy": Side(partial(_nvrtc, DEVICE), 15, takes_cupy=True),
+    "CuPy": Side(_cupy, 15, takes_cupy=True),
+    "nvrtc, torch": Side(partial(_nvrtc, DEVICE + "// Not yet in memory."), 15),
+    "Triton": Side(_triton, 15),
+    "views": Side(partial(_nvcc, VIEWS), 3),
+    "tvm-ffi": Side(_tvm_ffi, 3),
+    "pointers": Side(partial(_nvcc, POINTERS), 1),
+}
+PAIRS = [
+    ("NVRTC kernel, CuPy arrays", "nvrtc, CuPy", "CuPy"),
+    ("NVRTC kernel against the same in Triton, torch tensors", "nvrtc, torch", "Triton"),
+    ("nvcc kernel with TensorView, torch tensors", "views", "tvm-ffi"),
+]
+LAUNCHED_ONLY = [
+    ("nvcc kernel with TensorView, CuPy arrays", "views, CuPy", "tvm-ffi, CuPy"),
+    ("nvcc kernel, our plain pointers against their TensorView", "pointers", "tvm-ffi"),
+]
+
+
+def build_with_nvcc() -> None:
+    """These builds are not timed, so they run together."""
+    kernels = [(w, n) for w in ("views", "tvm-ffi", "pointers") for n in range(SIDES[w].kernels)]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda kernel: SIDES[kernel[0]].load(kernel[1]), kernels))
 
 
 def measure(folder: str, rounds: int) -> dict[str, dict[str, float]]:
-    """Medians of the time to a callable kernel, to the end of its first launch, and per launch.
+    """For each side, the median time from a source to its first launch, and of one more launch.
 
-    All share one process, since its start, with torch and a CUDA context, takes seconds.
+    All share one process, since its start, with torch and a CUDA context, takes seconds. They take
+    turns, so that a change in the machine's speed meets each alike.
     """
     import cupy
     import torch
+    import tvm_ffi.cpp  # noqa: F401 - no side's imports are timed.
 
+    import_kernelcache()
+    sys.path.append(folder)
+    for number in range(SIDES["Triton"].kernels):
+        _triton(number)
     x, y = torch.ones(256, device="cuda"), torch.zeros(256, device="cuda")
     arrays = (cupy.from_dlpack(x), cupy.from_dlpack(y))
-    loaders = {who: _loader(who, folder) for who in COUNTS}
     times: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    launches = {}
-    # NVRTC's two users are close, so they take turns, and the machine's mood is the same for each.
-    turns = [(who, number) for number in range(KERNELS) for who in ("nvrtc", "cupy")]
-    turns += [(who, n) for who in ("triton", "nvcc", "tvm") for n in range(COUNTS[who])]
-    for who, number in turns:
-        given = arrays if who == "cupy" else (x, y)
+    loaded = {}
+    for number, who in sorted((n, who) for who, s in SIDES.items() for n in range(s.kernels)):
+        given = arrays if SIDES[who].takes_cupy else (x, y)
         with timed(times[who]["first"]):
-            with timed(times[who]["load"]):
-                launch = loaders[who](number)
+            launch = SIDES[who].load(number)
             launch(*given)
         assert (y == 1 + number).all()
         y.zero_()
-        launches[who] = (launch, given)
-    launches["nvrtc, cupy"] = (launches["nvrtc"][0], arrays)
+        loaded[who] = (launch, *given)
+    for who in ("views", "tvm-ffi"):
+        loaded[f"{who}, CuPy"] = (loaded[who][0], *arrays)
     for _ in range(rounds):
-        for who, (launch, given) in launches.items():
+        for who, (launch, source, target) in loaded.items():
             y.zero_()
             torch.cuda.synchronize()
             with timed(times[who]["launches"]):
                 for _ in range(LAUNCHES):
-                    launch(*given)
+                    launch(source, target)
             assert y.all()
     return {who: {what: median(v) for what, v in each.items()} for who, each in times.items()}
-
-
-def nvrtc_alone() -> float:
-    from cuda.bindings import nvrtc
-
-    from kernelcache.adapters.cuda.platform import Cuda
-
-    options, times = [f"-arch={Cuda('cuda').gpus[0]}".encode(), b"--no-cache"], []
-    for number in range(KERNELS):
-        with timed(times):
-            _, program = nvrtc.nvrtcCreateProgram((DEVICE % number).encode(), b"k.cu", 0, [], [])
-            (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        assert not int(status)
-    return median(times)
 
 
 def run(folder: Path) -> Iterator[Row]:
     if (gpu := platforms.find("cuda").devices()[0]).startswith("cuda: none"):
         raise Unavailable(gpu)
     need("torch", "cupy", "triton")
+    for number in range(SIDES["Triton"].kernels):  # Triton reads a kernel from its file.
+        (folder / f"triton_add{number}.py").write_text(TRITON % number)
     env = {
         "KERNELCACHE_DIR": folder / "ours",
         "CUPY_CACHE_DIR": folder / "cupy",
@@ -154,19 +164,17 @@ def run(folder: Path) -> Iterator[Row]:
         "TVM_FFI_CACHE_DIR": folder / "tvm",
         "CUDA_CACHE_DISABLE": 1,
     }
-    cold = {who: each["load"] for who, each in fresh(measure, folder, 0, env=env).items()}
-    (source := folder / "floor.cu").write_text(DEVICE % 0)
-    floor: list[float] = []
-    for _ in range(3):
-        with timed(floor):
-            subprocess.run(["nvcc", "-arch=native", "-cubin", source], cwd=folder, check=True)
-    yield Row("Cold build, nvrtc", cold["nvrtc"], "CuPy", cold["cupy"])
-    yield Row("Cold build, nvrtc", cold["nvrtc"], "NVRTC (floor)", fresh(nvrtc_alone, env=env))
-    yield Row("Cold build, nvcc", cold["nvcc"], "tvm-ffi", cold["tvm"])
-    yield Row("Cold build, nvcc", cold["nvcc"], "nvcc -cubin (floor)", median(floor))
-
+    fresh(build_with_nvcc, env=env)
+    cold = fresh(measure, folder, 0, env=env)
+    work, ours, peer = PAIRS[0]
+    yield Row(f"Build and first launch: {work}", cold[ours]["first"], peer, cold[peer]["first"])
     runs = [fresh(measure, folder, ROUNDS, env=env) for _ in range(3)]
-    for work, what, ours, peer in WARM:
-        mine, theirs = (median(each[who][what] for each in runs) for who in (ours, peer))
-        calls = LAUNCHES if what == "launches" else 1
-        yield Row(work, mine / calls, NAMES[peer], theirs / calls)
+
+    def row(work: str, ours: str, peer: str, what: str, calls: int = 1) -> Row:
+        mine, theirs = (median(each[who][what] for each in runs) / calls for who in (ours, peer))
+        return Row(work, mine, peer.partition(",")[0], theirs)
+
+    for work, ours, peer in PAIRS:
+        yield row(f"Disk hit and first launch: {work}", ours, peer, "first")
+    for work, ours, peer in PAIRS + LAUNCHED_ONLY:
+        yield row(f"Launch: {work}", ours, peer, "launches", LAUNCHES)
