@@ -53,13 +53,15 @@ def cut(text: str, quoted_name: str, lines: int) -> Cut | None:
 
 
 def needs_the_source(text: str) -> bool:
-    """Whether `text` may mean something else than the source that it came from.
+    """Whether `text` may mean something else than the source that it came from."""
+    return needs_the_layout(text) or _has_pragma_operator(text)
 
-    It has lost the source's columns, and the macros and comments that some warnings go by.
-    """
+
+def needs_the_layout(text: str) -> bool:
+    """It has lost the source's columns, and the macros and comments that some warnings go by."""
     makes_errors = re.search(r"#pragma GCC diagnostic\s++error", text)
     reads_columns = "__builtin_source_location" in text and re.search(r"[.>:]\s*+column\b", text)
-    return bool(makes_errors or reads_columns) or _has_pragma_operator(text)
+    return bool(makes_errors or reads_columns)
 
 
 def _has_pragma_operator(text: str) -> bool:
