@@ -1,13 +1,13 @@
 """Building a shared library with nvcc."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
 from kernelcache.adapters.cuda.architectures import CudaArch
 from kernelcache.adapters.cuda.device_kernels import kernels_in_ptx, refuse_kernels
+from kernelcache.adapters.cuda.nvcc_host import compile_host_code
 from kernelcache.adapters.cuda.nvcc_passes import KEPT, list_passes
 from kernelcache.adapters.shared_library import command_lines, objects
 from kernelcache.adapters.shared_library.builder import Builder
@@ -22,7 +22,6 @@ from kernelcache.adapters.toolchain.arguments import (
     parse_for_linker,
     words_of,
 )
-from kernelcache.base.threads import in_parallel
 from kernelcache.cache.action import Outputs
 from kernelcache.errors import SpecError
 
@@ -72,12 +71,12 @@ class NvccBuilder(Builder):
             read = dict.fromkeys(chain.from_iterable(map(reports.entered_files, preprocessed())))
             objects.trace(space, recorder, texts, log, list(read), preprocessed, "cuda")
 
-        passes = list_passes(space, command, f"/{recipe.action.label.name}/{source.shown}")
-        finished = passes.run_early() if passes else space.run(command)
-        if not finished.failure:
-            jobs: list[Callable[[], object]] = [partial(trace, finished.log)]
-            in_parallel([passes.run_last, *jobs] if passes else jobs)
-        finished = passes.so_far if passes else finished
+        if passes := list_passes(space, command, f"/{recipe.action.label.name}/{source.shown}"):
+            if not passes.run_early(meanwhile=trace).failure:
+                compile_host_code(passes, _SOURCE)
+            finished = passes.so_far
+        elif not (finished := space.run(command)).failure:
+            trace(finished.log)
         space.accept(finished, f"compiling {source.unit.name}")
         for ptx in map(space.read, space.folder.glob(f"{KEPT}/*.ptx")):
             refuse_kernels(kernels_in_ptx(ptx, recipe.request.spec.functions))

@@ -11,7 +11,7 @@ dropped, and done again in nvcc's order and with nvcc's words.
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,7 +25,7 @@ KEPT = "kc.kept"
 
 _MAKES_ID, _ID_FILE = "--gen_module_id_file", "--module_id_file_name"
 _SOURCE_PATH = "--orig_src_path_name"
-_TOOLS = ("cudafe++", "cicc", "ptxas", "fatbinary")
+_TOOLS = ("cudafe++", "cicc", "ptxas")
 # With --threads, nvcc collects each pass's messages in two files.
 _REDIRECTION = re.compile(r" > \S+_stdout 2>\S+_stderr *$")
 _NEEDS_NO_SHELL = re.compile(r'#\$ (?:[\w ./=+,:@-]|"[\w ./=+,:@-]*+")++', re.ASCII)
@@ -33,7 +33,7 @@ _FORWARDING_SCRIPT = re.compile(rb'#! ?/bin/(?:ba)?sh\s+exec "?([\w./+-]+)"? "\$
 
 
 class _Failed(Exception):
-    """Stops the other passes."""
+    """A pass failed with nvcc's own words, so the others are stopped."""
 
 
 @dataclass(eq=False, repr=False)
@@ -46,11 +46,15 @@ class Passes:
     last: list[str]
     """The host compiler's command, which makes the object."""
 
-    def run_early(self) -> Finished:
-        """Run every pass but the last."""
-        chains, done = self._chains(), dict[int, Finished]()
-        with suppress(_Failed):
-            in_parallel([partial(self._run_chain, chain, done) for chain in chains])
+    def run_early(self, meanwhile: Callable[[str], None]) -> Finished:
+        """Run every pass but the last. `meanwhile` is given the preprocessor's log."""
+        first = {i: words for i, words in enumerate(self.early) if "-E" in words}
+        ended = in_parallel([partial(self.run, words) for words in first.values()])
+        done, chains = dict(zip(first, ended, strict=True)), self._chains()
+        if not any(finished.failure for finished in ended):
+            jobs = [partial(self._run_chain, chain, done) for chain in chains]
+            with suppress(_Failed):
+                in_parallel([*jobs, partial(meanwhile, ended[0].log)])
         for chain in chains:
             if not all(self._agrees(index, done.get(index)) for index in chain):
                 done = {index: done[index] for index in done.keys() - chain}
@@ -58,9 +62,6 @@ class Passes:
             if self.add(done.get(index) or self.run(words)).failure:
                 break
         return self.so_far
-
-    def run_last(self) -> None:
-        self.add(self.run(self.last))
 
     def run(self, words: Sequence[str]) -> Finished:
         return self.space.run(["/usr/bin/env", *map("=".join, self.variables.items()), *words])
@@ -71,11 +72,11 @@ class Passes:
         return self.so_far
 
     def _chains(self) -> list[list[int]]:
-        """The passes that hand files to one another. fatbinary, which joins them, is left out."""
+        """Each front end, with the passes that go on from its files alone."""
         chains: list[list[int]] = []
         chain_of: dict[str, list[int]] = {}
         for index, words in enumerate(self.early):
-            if os.path.basename(words[0]) != "fatbinary":
+            if os.path.basename(words[0]) in _TOOLS:
                 files = {word for word in words if word.startswith(KEPT)} - {_id_file(words)}
                 if not (chain := next((chain_of[f] for f in files if f in chain_of), [])):
                     chains.append(chain)
@@ -96,9 +97,9 @@ class Passes:
                 ]
             done[index] = self.run(words)
             if done[index].failure:
-                if any(_MAKES_ID in self.early[each] for each in chain):
-                    raise _Failed
-                return
+                if any(_reads_id(self.early[each]) for each in chain):
+                    return
+                raise _Failed
 
     def _agrees(self, index: int, finished: Finished | None) -> bool:
         """Whether a pass did what it would have done in nvcc's order."""
@@ -136,8 +137,9 @@ def list_passes(space: Workspace, command: Sequence[str], path: str) -> Passes |
     if listed.failure or not passes or not _is_unwrapped(command[0], variables.get("_HERE_", "")):
         return None
     *early, last = passes
-    is_known = all(os.path.basename(words[0]) in _TOOLS or "-E" in words for words in early)
-    if not (is_known and "-c" in last and sum(_MAKES_ID in words for words in early) == 1):
+    others = {"-E" if "-E" in words else os.path.basename(words[0]) for words in early} - {*_TOOLS}
+    makers = sum(_MAKES_ID in words for words in early)
+    if others != {"-E", "fatbinary"} or makers != 1 or "-c" not in last:
         return None
     # With huge pages for its heap, cudafe++ takes a tenth less time.
     name = "GLIBC_TUNABLES"
