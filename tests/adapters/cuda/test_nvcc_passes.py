@@ -1,14 +1,17 @@
 """nvcc's passes, run side by side, against nvcc itself in the same folder."""
 
+import ctypes
 import shutil
+import subprocess
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 import kernelcache as kc
 from kernelcache.adapters.cuda import nvcc, nvcc_passes
-from kernelcache.adapters.shared_library import objects
-from tests.support import need_program
+from kernelcache.adapters.shared_library import objects, precompiled
+from tests.support import need_program, write
 
 pytestmark = pytest.mark.slow
 need_program("nvcc")
@@ -25,7 +28,7 @@ void run(float* x) { add<<<1, 1>>>(x); }
 @pytest.fixture
 def plain(monkeypatch):
     """Has nvcc itself do each compile first. `same` says for each whether the objects are equal."""
-    seen = SimpleNamespace(same=[], front_ends=0)
+    seen = SimpleNamespace(same=[], front_ends=0, view=Path.read_bytes)
     compile_, run = nvcc.NvccBuilder.compile, nvcc_passes.Passes.run
 
     def list_passes(space, command, path):
@@ -41,7 +44,8 @@ def plain(monkeypatch):
 
     def compare(builder, space, source):
         built = compile_(builder, space, source)
-        seen.same.append(built.library.path.read_bytes() == (space.folder / "plain.o").read_bytes())
+        ours, theirs = map(seen.view, (built.library.path, space.folder / "plain.o"))
+        seen.same.append(ours == theirs)
         assert built.log == seen.log
         return built
 
@@ -83,6 +87,32 @@ def test_a_failure_of_any_pass_reads_as_nvccs(cache, plain, fault):
         cache.build(kc.KernelSpec(PRIVATE + fault, target="cuda:sm_90"))
     assert raised.value.log == plain.log
     assert f"nvcc {plain.finished.failure}" in str(raised.value)
+
+
+def test_the_host_pass_uses_a_precompiled_header_for_installed_headers_alone(
+    cache, plain, precompiling_at_once, monkeypatch, tmp_path
+):
+    def symbols_and_device_code(path):
+        listed = subprocess.check_output(["nm", "-S", "--extern-only", path], text=True)
+        code = subprocess.check_output(["readelf", "-x", ".nv_fatbin", path])
+        return {line[17:] for line in listed.splitlines()}, code
+
+    used, compile_rest = [], precompiled.Header.compile_rest
+    monkeypatch.setattr(
+        precompiled.Header, "compile_rest", lambda *a: used.append(compile_rest(*a)) or used[-1]
+    )
+    plain.view = symbols_and_device_code
+    source = f"""#include <string>
+        #include <mine.h>
+        {PRIVATE}
+        extern "C" int digits() {{ return std::to_string(mine() * %d).size(); }}
+    """
+    for power in (1, 2, 3):
+        write(tmp_path / "include/mine.h", f"inline int mine() {{ return {10**power}; }}")
+        fields = {"target": "cuda:sm_90", "include_dirs": [tmp_path / "include"], "flags": ["-g"]}
+        library = cache.build(kc.KernelSpec(source % 10**power, **fields)).library_path
+        assert ctypes.CDLL(library).digits() == 2 * power + 1
+    assert plain.same == [True] * 3 and len(used) == 2 and all(used)
 
 
 def test_private_names_do_not_depend_on_the_workspace(tmp_path):
