@@ -1,21 +1,20 @@
 """Builds with nvcc through the drop-ins, against tvm-ffi's and torch's own, on the same sources.
 
-Each build has a process of its own. One takes up to a minute, so the four series (two projects,
-ours and theirs) run side by side where there are four cores for each.
+Each build has a process of its own. Some take most of a minute, so where there are 16 cores, six
+series of builds run side by side, each in its own cache.
 """
 
-import os
-import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
+from benchmarks.drop_ins import wait_for_header
+from benchmarks.frameworks import begin, variables
 from benchmarks.harness import Row, Unavailable, fresh, need, timed
 from kernelcache.adapters import platforms
 from kernelcache.base.host import usable_cores
 
-_KERNELS, _FIRST = 8, 3
 _VIEW = """
 __global__ void add(const float* x, float* y, int n) {
   int i = blockIdx.x * blockDim.x + threadIdx.x;
@@ -64,74 +63,81 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
   m.def("shift", &shift);
 }
 """
-# What is built, and the numbers in scale.cu and in ops.cpp.
-_EDITS = [
-    ("the first build", 2, 2),
-    ("the first edit to a .cu file", 3, 2),
-    ("the first edit to the .cpp file", 3, 3),
-    ("a later edit to a .cu file", 4, 3),
-    ("a later edit to the .cpp file", 4, 4),
-]
+
+
+class _Project:
+    """A copy of the extension, in which `file` gets edited."""
+
+    def __init__(self, folder: Path, file: str, ours: bool) -> None:
+        self._folder, self._file, self._ours = folder / f"{file}-{ours}" / "project", file, ours
+        self._env = variables(self._folder.parent)
+        self._numbers = {"scale.cu": 2, "ops.cpp": 2}
+        self._folder.mkdir(parents=True)
+        for name, text in self._sources().items():
+            (self._folder / name).write_text(text)
+
+    def build(self) -> float:
+        numbers = self._numbers.values()
+        return fresh(build_extension, self._ours, self._folder, *numbers, env=self._env)
+
+    def edits(self) -> list[float]:
+        """The first and a later one. torch does the same work for each, so it makes only one."""
+        first = self._edit()
+        if not self._ours:
+            return [first, first]
+        wait_for_header(self._env)
+        return [first, self._edit()]
+
+    def _edit(self) -> float:
+        self._numbers[self._file] += 1
+        (self._folder / self._file).write_text(self._sources()[self._file])
+        return self.build()
+
+    def _sources(self) -> dict[str, str]:
+        factor, step = self._numbers.values()
+        return {
+            "scale.cu": _OPERATOR.replace("NAME", "scale").replace("RESULT", f"x[i] * {factor}"),
+            "shift.cu": _OPERATOR.replace("NAME", "shift").replace("RESULT", "x[i] + 1"),
+            "ops.cpp": _BINDING % step,
+        }
 
 
 def run(folder: Path) -> Iterator[Row]:
     if (gpu := platforms.find("cuda").devices()[0]).startswith("cuda: none"):
         raise Unavailable(gpu)
     need("torch")
-    with ThreadPoolExecutor(max(usable_cores() // 4, 1)) as pool:
-        # torch does the same work for every edit to one file, so its first edits stand for all.
-        edits = pool.map(_edits, [folder] * 2, (True, False), (_EDITS, _EDITS[:3]))
-        ours, theirs = pool.map(_kernels, [folder] * 2, (True, False))
-        peer = "tvm-ffi's load_inline"
-        yield Row("A TensorView kernel: the first build", ours[0], peer, theirs[0])
-        yield Row("A TensorView kernel: the second build", ours[1], peer, theirs[1])
-        later = median(ours[_FIRST:]), median(theirs[_FIRST:])
-        yield Row("A TensorView kernel: a later build", later[0], peer, later[1])
-        ours, theirs = edits
-        for (what, *_), mine, other in zip(_EDITS, ours, theirs + theirs[1:], strict=True):
-            yield Row(f"A torch extension of three sources: {what}", mine, "torch's load", other)
-
-
-def _variables(folder: Path) -> dict[str, str]:
-    caches = ("KERNELCACHE_DIR", "TVM_FFI_CACHE_DIR", "TORCH_EXTENSIONS_DIR")
-    return {
-        **{name: str(folder / name.lower()) for name in caches},
-        "PATH": os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]),  # ninja
-        "PYTHONWARNINGS": "ignore",
-    }
+    files, sides = ("scale.cu", "ops.cpp"), (True, False)
+    projects = [_Project(folder, file, ours) for file in files for ours in sides]
+    with ThreadPoolExecutor(6 if usable_cores() >= 16 else 1) as pool:
+        whole = list(pool.map(_Project.build, projects))
+        edits = pool.map(_Project.edits, projects)
+        kernels = pool.map(_kernels, [folder] * 2, sides)
+        for which, ours, theirs in zip(
+            ("the first", "the second", "a later"), *kernels, strict=True
+        ):
+            yield Row(f"A TensorView kernel with nvcc: {which} build", ours, "tvm-ffi", theirs)
+        name = "A torch extension of two .cu files and a .cpp file"
+        yield Row(f"{name}: the first build", median(whole[::2]), "torch", median(whole[1::2]))
+        for file in files:
+            for which, ours, theirs in zip(
+                ("the first", "a later"), next(edits), next(edits), strict=True
+            ):
+                yield Row(
+                    f"{name}: {which} edit to a {Path(file).suffix} file", ours, "torch", theirs
+                )
 
 
 def _kernels(folder: Path, ours: bool) -> list[float]:
-    env = _variables(folder / f"tvm-{ours}")
-    return [fresh(build_kernel, ours, number, env=env) for number in range(_KERNELS)]
-
-
-def _edits(folder: Path, ours: bool, edits: list[tuple[str, int, int]]) -> list[float]:
-    (project := folder / f"torch-{ours}" / "project").mkdir(parents=True)
-    times = []
-    for _, factor, step in edits:
-        sources = {
-            "scale.cu": _OPERATOR.replace("NAME", "scale").replace("RESULT", f"x[i] * {factor}"),
-            "shift.cu": _OPERATOR.replace("NAME", "shift").replace("RESULT", "x[i] + 1"),
-            "ops.cpp": _BINDING % step,
-        }
-        for name, text in sources.items():
-            if not (file := project / name).exists() or file.read_text() != text:
-                file.write_text(text)
-        env = _variables(project.parent)
-        times.append(fresh(build_extension, ours, project, factor, step, env=env))
-    return times
-
-
-def _install(ours: bool) -> None:
+    """The first build, the second, and a later one."""
+    env = variables(folder / f"kernels-{ours}")
+    first = [fresh(build_kernel, ours, number, env=env) for number in (1, 2)]
     if ours:
-        from kernelcache.integrations import install
-
-        install()
+        wait_for_header(env)
+    return [*first, median(fresh(build_kernel, ours, number, env=env) for number in (3, 4, 5))]
 
 
 def build_kernel(ours: bool, number: int) -> float:
-    _install(ours)
+    begin(ours, warm=False)
     import torch
     from tvm_ffi.cpp import load_inline
 
@@ -144,7 +150,7 @@ def build_kernel(ours: bool, number: int) -> float:
 
 
 def build_extension(ours: bool, project: str, factor: int, step: int) -> float:
-    _install(ours)
+    begin(ours, warm=False)
     import torch
     from torch.utils.cpp_extension import load
 

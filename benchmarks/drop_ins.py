@@ -29,16 +29,20 @@ def run(folder: Path, *names: str) -> Iterator[Row]:
         yield from _drop_in("torch extension", "torch", torch_modules, folder, caches=1)
 
 
+def wait_for_header(env: dict[str, str]) -> None:
+    cache, deadline = kc.KernelCache(env["KERNELCACHE_DIR"]), time.monotonic() + 600
+    while not cache.entries(name="precompiled header", internal=True):
+        assert time.monotonic() < deadline, "no header was precompiled"
+        time.sleep(1)
+
+
 def _builds(work: Any, env: dict[str, str]) -> list[list[float]]:
     """Our seconds and theirs: for each of the first programs, whole, and for a later build."""
     programs: dict[tuple[bool, int], list[float]] = {turn: [] for turn in _FIRST_TURNS}
     for (ours, number), times in programs.items():
         with timed(times):
             fresh(work, ours, [2 + number], False, env=env)
-    cache, deadline = kc.KernelCache(env["KERNELCACHE_DIR"]), time.monotonic() + 600
-    while not cache.entries(name="precompiled header", internal=True):
-        assert time.monotonic() < deadline, "no header was precompiled"
-        time.sleep(1)
+    wait_for_header(env)
     later = medians(
         [fresh(work, ours, [factor], False, env=env)[0] for ours in (True, False)]
         for factor in (5, 6, 7)
