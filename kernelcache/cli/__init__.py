@@ -3,14 +3,13 @@
 import logging
 import os
 import sys
+from itertools import pairwise
 
+from kernelcache.cli.output import printable
 from kernelcache.errors import KernelCacheError
 
 
 def main() -> None:
-    from kernelcache.cli.app import app
-    from kernelcache.cli.output import printable
-
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         # A closed stream. This takes its number, and `run`'s command does not inherit it.
         if getattr(sys, name) is None:
@@ -18,7 +17,7 @@ def main() -> None:
     logging.basicConfig(format="kernelcache: %(message)s")
     try:
         try:
-            app(_with_dir_first(sys.argv[1:]), prog_name="kernelcache")
+            _dispatch(sys.argv[1:])
         finally:
             sys.stdout.flush()
     except KernelCacheError as error:
@@ -28,11 +27,24 @@ def main() -> None:
         sys.exit(f"kernelcache: error: {printable(str(error))}")
 
 
+def _dispatch(words: list[str]) -> None:
+    """`run` has a parser of its own, and imports none of the other commands."""
+    with_last = enumerate(pairwise(["", *words]))
+    names = (n for n, (last, word) in with_last if last != "--dir" and not word.startswith("-"))
+    if (first := next(names, None)) is not None and words[first] == "run":
+        from kernelcache.cli.run_command import run
+
+        run([*words[:first], *words[first + 1 :]])
+    else:
+        from kernelcache.cli.app import app
+
+        app(_with_dir_first(words), prog_name="kernelcache")
+
+
 def _with_dir_first(words: list[str]) -> list[str]:
-    """`ls --dir ROOT` means `--dir ROOT ls`. What follows the command `run` is not ours."""
-    first = next((word for word in words if word not in ("-v", "--verbose")), "")
+    """`ls --dir ROOT` means `--dir ROOT ls`."""
     for index, word in enumerate(words):
-        if word == "--" or first == "run":
+        if word == "--":
             break
         end = index + (2 if word == "--dir" else 1)
         if word.partition("=")[0] == "--dir" and end <= len(words):

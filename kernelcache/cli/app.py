@@ -37,6 +37,26 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
+def _option(kind: Any, *names: str, text: str) -> inspect.Parameter:
+    annotation = Annotated[kind, typer.Option(*names, help=text)]
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(names[0][2:], keyword, default=kind(), annotation=annotation)
+
+
+def _listing_of_run() -> Callable[..., None]:
+    """For the list of commands and the shell's completion. `main` starts `run` without typer."""
+
+    def run() -> None: ...
+
+    vars(run)["__signature__"] = inspect.Signature(
+        [
+            _option(str if value else bool, name, text=text)
+            for name, (value, text) in run_command.OPTIONS.items()
+        ]
+    )
+    return run
+
+
 def _with_verbose(command: Callable[..., None]) -> Callable[..., None]:
     """The command, with the option -v."""
 
@@ -47,11 +67,7 @@ def _with_verbose(command: Callable[..., None]) -> Callable[..., None]:
             show_log()
         command(**arguments)
 
-    option = typer.Option("--verbose", "-v", help="Log each hit, miss and build.")
-    kind: Any = Annotated[bool, option]
-    added = inspect.Parameter(
-        "verbose", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=kind
-    )
+    added = _option(bool, "--verbose", "-v", text="Log each hit, miss and build.")
     vars(wrapped)["__signature__"] = inspect.Signature(
         [*inspect.signature(command).parameters.values(), added]
     )
@@ -87,7 +103,7 @@ app.command()(remote_commands.push)
 app.command()(remote_commands.pull)
 app.command()(remote_commands.tags)
 app.command()(bundles.keygen)
-app.command(context_settings=run_command.SETTINGS)(run_command.run)
+app.command("run", help=run_command.SUMMARY)(_listing_of_run())
 app.command()(diagnostics.doctor)
 app.command("dir")(configuration.dir_)
 app.command()(configuration.config)

@@ -1,101 +1,83 @@
-"""`run`: a command, with every framework's kernels kept in our store."""
+"""`run`: a command, with every framework's kernels kept in our store.
 
+argparse reads its options, since typer and pydantic would hold up the command by 0.2 seconds.
+"""
+
+import argparse
+import os
 import sys
 from os.path import realpath
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
-
-from kernelcache.cli.options import checked, open_cache
 from kernelcache.cli.output import print_table, printable, say
 from kernelcache.errors import SpecError
-from kernelcache.settings import parse_tag
+from kernelcache.manager import KernelCache
+from kernelcache.settings import parse_tag, variable
 
 if TYPE_CHECKING:
     from kernelcache.run.report import Report
 
-SETTINGS = {"allow_interspersed_args": False}
-"""From the command's first word on, options are the command's own."""
+SUMMARY = "Run a program with its frameworks' kernels in this cache."
+OPTIONS = {
+    "--tag": ("NAME", "Note the entries that it uses under this name, and fetch them beforehand."),
+    "--report": ("FILE", "Write what hit and compiled as JSON; - prints a table."),
+    "--trace": ("FILE", "Write a timeline of all processes, for Perfetto."),
+    "--strict": ("", "Exit 1 if anything compiled. A command that fails keeps its status."),
+    "--allow": (
+        "NAME",
+        "Let a line of --strict pass, by its framework, its name or both; * matches. Repeatable.",
+    ),
+    "--verify": ("", "Compile what would hit; exit 1 if the code differs."),
+    "--until": (
+        "COMMAND",
+        "Run this beside a server, stop the server, and exit as it did. It is split into words, "
+        "but no shell runs it, and what it compiles is neither cached nor counted.",
+    ),
+    "--skip": ("NAME", "Leave one framework alone, such as triton or inductor. Repeatable."),
+    "--folder": ("VARIABLE", "Keep the cache folder that this variable names. Repeatable."),
+    "--dir": ("ROOT", "The cache [KERNELCACHE_DIR]."),
+}
+"""Each option's value, if it takes one, and its help."""
+_REPEATABLE = ("--allow", "--skip", "--folder")
 
 
-def run(
-    context: typer.Context,
-    command: Annotated[
-        list[str], typer.Argument(metavar="COMMAND", help="Such as: -- python serve.py")
-    ],
-    skip: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="Leave one framework alone, such as triton or inductor."),
-    ] = None,
-    folder: Annotated[
-        list[str] | None,
-        typer.Option(metavar="VARIABLE", help="Keep the cache folder that this variable names."),
-    ] = None,
-    report: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Write what hit and compiled as JSON; - prints a table."),
-    ] = None,
-    trace: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Write a timeline of all processes, for Perfetto."),
-    ] = None,
-    tag: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME",
-            help="Note the entries that it uses under this name, and fetch them from the remote.",
-            callback=checked(parse_tag),
-        ),
-    ] = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Exit 1 if anything compiled.")] = False,
-    allow: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME", help="Let this compile or framework pass --strict; * matches."
-        ),
-    ] = None,
-    verify: Annotated[
-        bool, typer.Option("--verify", help="Compile what would hit; exit 1 if the code differs.")
-    ] = False,
-    until: Annotated[
-        str | None,
-        typer.Option(
-            metavar="COMMAND", help="Run this beside a server, stop the server, and exit as it did."
-        ),
-    ] = None,
-) -> None:
-    """Run a program with its frameworks' kernels in this cache."""
-    if report == "--":
-        raise typer.BadParameter("give it a file, or - for a table", param_hint="--report")
-    if trace in ("-", "--") or (trace and report and realpath(trace) == realpath(report)):
-        raise typer.BadParameter("give it a file of its own", param_hint="--trace")
-    if verify and strict:
-        why = "it compiles everything, which --strict forbids; give each a run of its own"
-        raise typer.BadParameter(why, param_hint="--verify")
-    if allow and not strict:
-        raise typer.BadParameter("it needs --strict", param_hint="--allow")
+def run(words: list[str]) -> None:
+    parser = _parser()
+    given = parser.parse_args(words)
+    command = given.command[1:] if given.command[:1] == ["--"] else given.command
+    report, trace = given.report, given.trace
+    if not command:
+        parser.error("COMMAND is missing")
+    if trace == "-" or (trace and report and realpath(trace) == realpath(report)):
+        parser.error("give --trace a file of its own")
+    if given.verify and given.strict:
+        parser.error("--verify compiles everything, which --strict forbids; give each its own run")
+    if given.allow and not given.strict:
+        parser.error("--allow needs --strict")
+    if given.verbose:
+        os.environ[variable("verbose")] = "1"
     from kernelcache.run.command import run as run_command
     from kernelcache.run.report import ReportFile
     from kernelcache.run.supervisor import end_like
 
-    cache = open_cache(context, tag=tag)  # A bad setting shows now, not at the first kernel.
+    cache = KernelCache(given.dir, tag=given.tag)  # A bad setting shows now, not at a kernel.
     try:
         asked = {"report": None if report == "-" else report, "trace": trace}
         files = [ReportFile(path, kind) for kind, path in asked.items() if path is not None]
         status, result, complaints = run_command(
             cache,
             command,
-            skip=skip or (),
-            folders=folder or (),
+            skip=given.skip or (),
+            folders=given.folder or (),
             watched=report is not None or trace is not None,
-            strict=strict,
-            allowed=allow or (),
-            verify=verify,
-            until=until,
+            strict=given.strict,
+            allowed=given.allow or (),
+            verify=given.verify,
+            until=given.until,
             prints=report == "-",
         )
     except SpecError as error:
-        raise typer.BadParameter(str(error)) from None
+        parser.error(printable(str(error)))
     for file in files:
         file.write(result)
     if report == "-":
@@ -103,9 +85,35 @@ def run(
     if complaints:
         heading = "kernelcache: error: --strict is set, and the command compiled, or may have:"
         print("\n  ".join([heading, *map(printable, complaints)]), file=sys.stderr)
-    if verify:
+    if given.verify:
         print("\n".join(map(printable, result.verdicts.lines())), file=sys.stderr)
     end_like(status)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "kernelcache run", "%(prog)s [OPTIONS] [--] COMMAND...", SUMMARY, allow_abbrev=False
+    )
+    # From the command's first word on, options are the command's own.
+    parser.add_argument(
+        "command", nargs=argparse.REMAINDER, metavar="COMMAND", help="Such as: python serve.py"
+    )
+    for name, (value, text) in OPTIONS.items():
+        if value:
+            action = "append" if name in _REPEATABLE else "store"
+            kind = _tag if name == "--tag" else str
+            parser.add_argument(name, action=action, type=kind, metavar=value, help=text)
+        else:
+            parser.add_argument(name, action="store_true", help=text)
+    parser.add_argument("-v", "--verbose", action="store_true", help="Log each hit and miss.")
+    return parser
+
+
+def _tag(text: str) -> str:
+    try:
+        return parse_tag(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _print_table(report: "Report") -> None:
@@ -119,11 +127,8 @@ def _print_table(report: "Report") -> None:
     phases = report.timeline.seconds().items()
     say(f"Seconds: {', '.join(f'{phase} {seconds:.1f}' for phase, seconds in phases)}")
     if (bytecode := report.bytecode())["advice"]:
-        say(
-            "Python compiled modules that have no .pyc file for {seconds:.1f} s; {advice}".format(
-                **bytecode
-            )
-        )
+        took = f"{bytecode['seconds']:.1f} s"
+        say(f"Python compiled modules that have no .pyc file for {took}; {bytecode['advice']}")
     if reasons := report.reasons():
         say("\n  ".join(["Not cached:", *reasons]))
     if lines := report.uncovered():

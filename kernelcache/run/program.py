@@ -11,16 +11,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from hashlib import sha256
-from itertools import filterfalse, islice, pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 
 import platformdirs
 
+from kernelcache.base.installed import package_infos, recorded_files
 from kernelcache.errors import StoreError
 
 _MOST_FOLDERS = 200
-# The rows of a package's RECORD that depend on where and how it was installed.
-_INSTALLERS_ROW = re.compile(rb"^\.\./|^__editable__|\.dist-info/|\.pyc,")
 
 
 class Program:
@@ -61,12 +60,10 @@ class Program:
         own = [path for path in map(os.path.realpath, folders) if self._is_own(path + os.sep)]
         found = {"Python": sys.version.split()[0]}
         found["PYTHONPATH"] = " ".join(os.path.relpath(path, self.root) for path in own)
-        for package in (each for site in self._sites for each in Path(site).glob("*.*-info")):
+        for package in package_infos(self._sites):
             name, _, version = package.stem.partition("-")
-            # A package may be reinstalled with other code under one version.
-            record = package / "RECORD"
-            rows = sorted(record.read_bytes().splitlines()) if record.is_file() else []
-            contents = sha256(b"".join(filterfalse(_INSTALLERS_ROW.search, rows))).hexdigest()[:8]
+            rows = (row for row in recorded_files(package) if not row.startswith(b"__editable__"))
+            contents = sha256(b"".join(rows)).hexdigest()[:8]
             if name != "kernelcache":
                 found.setdefault(f"package {name}", f"{version} ({contents})")
         return found

@@ -28,11 +28,21 @@ def old_triton(tmp_path):
     return python_path(tmp_path / "site")
 
 
-def test_arguments_input_and_status_pass_through():
+def test_arguments_input_and_status_pass_through(tmp_path):
     code = "import sys; print(sys.argv[1:], input()); sys.exit(7)"
     done = cli("run", sys.executable, "-c", code, "--help", "a b", "--", status=7, stdin="typed\n")
     assert done.stdout == "['--help', 'a b', '--'] typed\n"
     assert cli("-v", "run", "echo", "--dir", "its own").stdout == "--dir its own\n"
+    done = cli("--dir", "run", "run", "--skip=jax", "echo", "-v", "--t", cwd=tmp_path)
+    assert done.stdout == "-v --t\n"
+
+
+def test_the_command_waits_for_no_heavy_import_and_the_shell_still_completes_options():
+    lines = cli("run", "true", PYTHONPROFILEIMPORTTIME=1).stderr.splitlines()
+    imported = {line.rpartition("|")[2].strip() for line in lines}
+    assert "argparse" in imported and not {"typer", "pydantic", "rich", "filelock"} & imported
+    words = {"COMP_WORDS": "kernelcache run --stri", "COMP_CWORD": 2}
+    assert cli(_KERNELCACHE_COMPLETE="complete_bash", **words).stdout.split() == ["--strict"]
 
 
 def test_children_inherit_every_setting(tmp_path):
@@ -77,6 +87,7 @@ def test_wrong_calls_say_what_to_do(tmp_path):
     assert "put `python` before" in cli("run", "--", "absent.py", status=127).stderr
     assert "Permission denied" in cli("run", "--", write(tmp_path / "a", ""), status=126).stderr
     assert "COMMAND" in cli("run", status=2).stderr
+    assert "is not a tag" in run("", "--tag", "a b", status=2).stderr
     assert "did you mean 'triton'" in run("", "--skip", "tritn", status=2).stderr
     assert "KERNELCACHE_ON_MISS" in run("", status=1, KERNELCACHE_ON_MISS="maybe").stderr
 
