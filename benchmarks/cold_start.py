@@ -2,8 +2,10 @@
 
 Each starts cold, on a warm machine with its framework's defaults, and in a fresh pod that downloads
 its tag from a signed folder remote. The programs in `programs/` know nothing of kernelcache.
+Each prints `right` after its check, and some print `loaded SECONDS` after each load of a module.
 """
 
+import compileall
 import json
 import os
 import subprocess
@@ -21,6 +23,7 @@ from kernelcache.adapters import platforms
 
 ROUNDS = int(os.environ.get("KC_BENCH_ROUNDS", 3))
 COLD, WARM, STRICT = "a cold start", "its own warm cache", "`--strict`"
+WARM_LOAD = "the same call on a warm machine"
 
 
 class Program(NamedTuple):
@@ -73,8 +76,11 @@ class Machine:
         if done.returncode:
             raise Failed(f"{command} exited with {done.returncode}:\n{done.stderr}")
 
-    def start(self, *options: str) -> float:
-        """The seconds to the result. With `options`, it starts under `kernelcache run`."""
+    def start(self, *options: str) -> list[float]:
+        """The seconds to the result, and those of the first load if it tells them.
+
+        With `options`, it starts under `kernelcache run`.
+        """
         command = [*_KERNELCACHE, "run", *options, "--"] if options else []
         command += [sys.executable, str(Path(__file__).parent / f"programs/{self._program}.py")]
         with open(log := self.home / "log", "w") as errors:
@@ -82,11 +88,13 @@ class Machine:
             with subprocess.Popen(
                 command, env=self._variables, stdout=subprocess.PIPE, stderr=errors
             ) as process:
-                times = [time.perf_counter() for line in process.stdout if line == b"right\n"]
+                lines = [(line, time.perf_counter() - started) for line in process.stdout]
+        times = [seconds for line, seconds in lines if line == b"right\n"]
+        loads = [float(line.split()[1]) for line, _ in lines if line.startswith(b"loaded ")]
         if not times or (process.returncode and "--strict" not in options):
             raise Failed(f"{command} exited with {process.returncode}:\n{log.read_text()[-3000:]}")
         self.status = process.returncode
-        return times[0] - started
+        return [times[0], *loads[:1]]
 
 
 class Fleet:
@@ -137,8 +145,16 @@ def _chosen(names: tuple[str, ...]) -> Iterator[str]:
             yield name
 
 
+def _compile_bytecode(packages: set[str]) -> None:
+    """As pip does. The first starts write that of the packages that these ones import."""
+    for name in packages:
+        for folder in find_spec(name).submodule_search_locations:
+            compileall.compile_dir(folder, quiet=2, workers=0)
+
+
 def run(folder: Path, *names: str) -> Iterator[Row]:
     chosen, failed = list(_chosen(names)), []
+    _compile_bytecode({"kernelcache", *" ".join(PROGRAMS[n].packages for n in chosen).split()})
     fleets = {name: Fleet(folder / name, name) for name in chosen if name != "vllm"}
 
     def prepare(fleet: Fleet) -> int:
@@ -151,18 +167,22 @@ def run(folder: Path, *names: str) -> Iterator[Row]:
     for name, fleet in fleets.items():
         title = PROGRAMS[name].title
         try:
-            cold, compiles = colds[name].result(), checks[name].result()
-            warm, pod = medians(
+            (cold, *_), compiles = colds[name].result(), checks[name].result()
+            fleet.own.start()  # Triton's second start compiles again, in another folder.
+            rounds = [
                 (fleet.own.start(), fleet.pod(f"pod{number}").start("--tag", "app"))
                 for number in range(ROUNDS)
-            )
+            ]
         except Failed as error:  # The others' minutes of compiling are not to be lost.
             print(error, file=sys.stderr)
             failed.append(name)
             continue
+        (warm, *warm_load), (pod, *pod_load) = map(medians, zip(*rounds, strict=True))
         yield Row(title, pod, WARM, warm)
         yield Row(title, pod, COLD, cold)
         yield Row(title, compiles, STRICT, 0, unit="")
+        if pod_load:
+            yield Row(f"{title}: a pod's first load", *pod_load, WARM_LOAD, *warm_load)
     if "vllm" in chosen:
         (folder / "vllm").mkdir()
         yield from vllm_start.run(folder / "vllm")

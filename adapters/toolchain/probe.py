@@ -17,7 +17,7 @@ from kernelcache.base.hashes import digest
 from kernelcache.base.scratch import Scratch
 from kernelcache.base.stamps import ABSENT
 from kernelcache.base.text import split_words
-from kernelcache.base.threads import in_parallel
+from kernelcache.base.threads import Pool
 from kernelcache.errors import ToolchainError
 
 # A compiler describes itself in milliseconds, even from a cold network disk in well under this.
@@ -253,9 +253,13 @@ def probe_host(command: Sequence[str], context: ToolContext) -> tuple[Tool, Evid
     if version is None or not steps:
         return Tool(list(command), "", {"programs": probe.fingerprint()}, {}), probe.evidence
 
-    # Hashing gcc's two compilers is a third of a first build, so they are hashed side by side.
+    # Hashing gcc's two compilers is a third of a first build, so it goes on beside a question.
     large = [steps[0][0], os.path.join(os.path.dirname(steps[0][0]), "cc1")]
-    in_parallel([partial(context.stamps.digest, path) for path in large])
+    pool = Pool(lambda: len(large))
+    hashing = [pool.submit(partial(context.stamps.digest, path)) for path in large]
+    headers = search_list(probe.ask("-E", "-Wp,-v", "-x", "c++", os.devnull))
+    for each in hashing:
+        each.result()
     if driver := re.search(r"^COLLECT_GCC=(.+)", plan, re.MULTILINE):
         probe.program(driver[1])
     for step in steps:
@@ -272,7 +276,6 @@ def probe_host(command: Sequence[str], context: ToolContext) -> tuple[Tool, Evid
     if sys.platform == "darwin":  # /usr/bin/c++ stands in for whichever Xcode is selected.
         probe.note_xcode()
 
-    headers = search_list(probe.ask("-E", "-Wp,-v", "-x", "c++", os.devnull))
     folders = {
         Root.SYSTEM_HEADERS: headers.angle if headers else [],
         Root.SYSTEM_LIBRARIES: values(parse(steps[-1]), Role.LIBRARY_FOLDER),

@@ -1,3 +1,5 @@
+import time
+
 import torch
 from torch.utils.cpp_extension import load_inline
 
@@ -7,6 +9,9 @@ void twice(at::Tensor x) { kernel<<<1, x.numel()>>>(x.data_ptr<float>()); }
 """
 
 x = torch.ones(32, device="cuda")
-load_inline("twice", "void twice(at::Tensor x);", SOURCE, functions=["twice"]).twice(x)
+started = time.perf_counter()
+module = load_inline("twice", "void twice(at::Tensor x);", SOURCE, functions=["twice"])
+print("loaded", time.perf_counter() - started)
+module.twice(x)
 assert x.tolist() == [2] * 32
 print("right", flush=True)

@@ -1,6 +1,18 @@
+import time
+
 import flashinfer
 import torch
+from flashinfer.jit.core import JitSpec
 
+
+def timed(spec, load=JitSpec.build_and_load):
+    started = time.perf_counter()
+    module = load(spec)
+    print("loaded", time.perf_counter() - started)
+    return module
+
+
+JitSpec.build_and_load = timed
 torch.manual_seed(0)
 q, weight = (torch.randn(*shape, device="cuda").half() for shape in [(8, 128), (128,)])
 k, v = (torch.randn(256, 8, 128, device="cuda").half() for _ in range(2))

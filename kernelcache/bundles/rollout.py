@@ -55,7 +55,7 @@ def _fetch(cache: KernelCache, tag: str, stores: list[Store]) -> Iterator[Findin
             raise
         log.warning("only the tag on this machine is judged: %s", error)
         return
-    for row in transfers:
+    for row in transfers.values():
         if row.action in ("missing", "failed"):
             yield Finding(row.key, row.name, "", False, row.detail)
 

@@ -1,10 +1,9 @@
 """The second step of a look-up: which of a request's variants, if any, fits here and now."""
 
 import re
-from collections.abc import Callable
-from itertools import chain
+from collections.abc import Callable, Mapping
 
-from kernelcache.base.stamps import Stamps, Watch
+from kernelcache.base.stamps import Notes, Stamps, Watch
 from kernelcache.base.text import split_words
 from kernelcache.cache.action import Action, Inputs
 from kernelcache.cache.hit import NEW, Hit, Miss
@@ -30,11 +29,14 @@ def closest(misses: list[Miss]) -> Miss:
 class Matcher:
     """Finds the variant in a store that fits an action, without a lock, a process or a write."""
 
-    def __init__(self, stamps: Stamps, objection: Callable[[Record], str | None]) -> None:
+    def __init__(
+        self, notes: Notes, stamps: Stamps, objection: Callable[[Record], str | None]
+    ) -> None:
+        self._notes = notes
         self._objection = objection
         self._stamps = stamps
         self._system_sets: dict[Blob, InputSet] = {}
-        self._systems_checked: set[tuple[Blob, str]] = set()
+        self._systems_checked: set[tuple[object, ...]] = set()
 
     def find(self, store: Store, action: Action) -> Hit | Miss:
         variants = store.variants(action.request)
@@ -69,8 +71,12 @@ class Matcher:
                 if change := inputs.user.first_change(action.roots, self._stamps.digest):
                     return Miss("input", change)
             if (blob := record.inputs.get("system")) and not any_tools:
-                if change := self._system_change(store, blob, action):
-                    return Miss("toolchain", change)
+                check = (blob, *action.roots.items())
+                # Once per cache; but a build must not link an object from before an upgrade.
+                if check not in self._systems_checked or action.label.kind == "step":
+                    if change := self.system_change(store, blob, action.roots):
+                        return Miss("toolchain", change)
+                    self._systems_checked.add(check)
                 if record.kind == "step":  # They become inputs of the build that it serves.
                     inputs.system = self._system_set(store, blob)
             for blob in record.files.values():
@@ -79,22 +85,22 @@ class Matcher:
             return Miss("damaged", f"damaged: {error}")
         return Hit(store, record, inputs)
 
-    def _system_change(self, store: Store, blob: Blob, action: Action) -> str | None:
-        """Checked once per cache. The stamps behind a match are kept, for the next process."""
-        check = (blob, "\0".join(chain.from_iterable(action.roots.items())))
-        # Only a build asks for a step, and it must not link an object from before an upgrade.
-        if check in self._systems_checked and action.label.kind != "step":
-            return None
-        name = f"{blob.name}\0{check[1]}"
+    def system_change(self, store: Store, blob: Blob, roots: Mapping[str, str]) -> str | None:
+        """What differs here from a list of system inputs, if anything does. Raises Damaged.
+
+        The stamps behind a match are kept for the next process. They go by only those roots that
+        the list names, so that kernels from other folders, and `run/prefetch.py`, share them.
+        """
+        if (named := self._notes.read("roots", blob.name)) is None:
+            self._notes.write("roots", blob.name, named := list(self._system_set(store, blob).tree))
+        name = repr((blob.name, [roots.get(root) for root in named]))
         if self._stamps.still_holds(name):
             store.check_blob(blob, self._stamps.digest)
-        else:
-            inputs, watch = self._system_set(store, blob), Watch()
-            if change := inputs.first_change(action.roots, self._stamps.digest, watch):
-                return change
+            return None
+        inputs, watch = self._system_set(store, blob), Watch()
+        if not (change := inputs.first_change(roots, self._stamps.digest, watch)):
             self._stamps.save_watch(name, watch)
-        self._systems_checked.add(check)
-        return None
+        return change
 
     def _system_set(self, store: Store, blob: Blob) -> InputSet:
         if blob not in self._system_sets:

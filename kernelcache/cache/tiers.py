@@ -48,7 +48,7 @@ class Tiers:
         self.layers += [store for path in settings.layers for store in self._stores_in(str(path))]
         self.notes = LocalNotes(self.root, settings.max_size, lambda: not self.distrust(self.root))
         self.stamps = Stamps(self.notes)
-        self._matcher = Matcher(self.stamps, self.objection)
+        self.matcher = Matcher(self.notes, self.stamps, self.objection)
         self._has_pulled_tag = False
 
     @cached_property
@@ -109,7 +109,7 @@ class Tiers:
     def find_locally(self, action: Action) -> Hit | Miss:
         misses = []
         for store in self.local():
-            found = self._matcher.find(store, action)
+            found = self.matcher.find(store, action)
             if isinstance(found, Hit):
                 self.stamps.save()
                 return found
@@ -201,7 +201,7 @@ class Tiers:
             keys = signing.trusted_keys(self._settings)
         return {"trusted keys": " ".join(sorted(keys))}
 
-    def pull(self, tag: str | None, *, keep_tag: bool = False) -> "list[Transfer]":
+    def pull(self, tag: str | None, *, keep_tag: bool = False) -> "dict[Member, Transfer]":
         """Fetch a tag's entries at once. Raises KernelCacheError.
 
         `keep_tag` adds them to the root's own tag. A run leaves it off, and adds what it uses.
@@ -252,10 +252,10 @@ class Tiers:
         self, remote: "RemoteClient", action: Action, store: Store, *, download: bool = True
     ) -> Hit | Miss:
         def search(view: "ReadThrough") -> Hit | Miss:
-            found = self._matcher.find(view, action)
+            found = self.matcher.find(view, action)
             if isinstance(found, Miss) and found.category == "damaged" and view.had_several:
                 view.use_summary = False  # It may describe a record that has since been replaced.
-                found = self._matcher.find(view, action)
+                found = self.matcher.find(view, action)
             if isinstance(found, Hit):
                 for blob in found.record.blobs:  # The matcher asks only for what it needs.
                     view.check_blob(blob)

@@ -45,8 +45,8 @@ def pull(context: typer.Context, tag: options.Tag = None, as_json: options.Json 
     """Download a tag's entries, or else all of the remote. Exits 1 if any is lost or refused."""
     cache = options.open_cache(context)
     cache.builds.tiers.remote_for_command()
-    done = cache.builds.tiers.pull(tag, keep_tag=True)
-    _report(done, ("pulled", "present", "missing", "failed"), as_json)
+    done = cache.builds.tiers.pull(tag, keep_tag=True).values()
+    _report(list(done), ("pulled", "present", "missing", "failed"), as_json)
 
 
 def tags(

@@ -6,6 +6,7 @@ from kernelcache.base.installed import package_infos, recorded_files
 from kernelcache.cache.journal import phase
 from kernelcache.integrations.compilers import Tools, find_tools, identify_compiler
 from kernelcache.integrations.fingerprints import Unkeyable, fingerprint, is_installed
+from kernelcache.integrations.folder_hashes import folder_hash
 from kernelcache.integrations.groups import Cache, FileGroup, compiled_outside
 from kernelcache.integrations.headers import Headers, flags_in
 from kernelcache.integrations.named_files import Files
@@ -24,6 +25,7 @@ __all__ = [
     "find_tools",
     "fingerprint",
     "flags_in",
+    "folder_hash",
     "identify_compiler",
     "install",
     "is_installed",

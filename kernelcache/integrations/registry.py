@@ -6,7 +6,8 @@ program may set its variables after its imports.
 
 Each file in `frameworks/` has such a function, and names the module in `TRIGGER`; if that is a
 tuple, the function runs for each. Another package publishes one as an entry point, whose name is
-the module.
+the module. A file in `frameworks/` may also have `prepare(cache)`, which `run/prefetch.py` calls
+in a process beside the command, if the tag has entries of that framework.
 """
 
 import logging

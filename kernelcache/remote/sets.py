@@ -91,7 +91,7 @@ def pull(
     notes: Notes,
     *,
     keep_tag: bool,
-) -> list[Transfer]:
+) -> dict[Member, Transfer]:
     """Bring a tag's entries, or else all, into the first of `stores`, unless one of them has it.
 
     With `keep_tag`, the entries that are here afterwards join that store's tag of the same name.
@@ -151,7 +151,7 @@ def pull(
     for member in here:
         if not any(store.find(*member) for store in stores):
             done[member] = done[member]._replace(action="failed", detail=evicted)
-    return list(done.values())
+    return done
 
 
 def listing(client: RemoteClient, tag: str | None) -> list[upkeep.RemoteFile]:

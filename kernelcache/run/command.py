@@ -1,6 +1,5 @@
 """One `kernelcache run`: restore, start the command, wait for it, save, and sum up."""
 
-import logging
 import os
 import time
 from collections.abc import Sequence
@@ -14,7 +13,6 @@ from kernelcache.base.scratch import Scratch
 from kernelcache.cache import journal
 from kernelcache.cache.build_cache import BuildCache
 from kernelcache.cache.events import Event
-from kernelcache.errors import KernelCacheError
 from kernelcache.integrations import known_folders
 from kernelcache.integrations.registry import CUDA_DRIVER, PROCESS_WATCH, child_variables
 from kernelcache.launcher import routing
@@ -82,9 +80,8 @@ def run(
         supervisor = Supervisor(
             command, environ, prints=prints or bool(gate), prepare=watch.enter if watch else None
         )
-        # Restoring has fetched the tag.
-        if settings.tag and cache.builds.settings.remote and not kept:
-            stack.callback(Helper("fetch the tag", lambda: _prefetch(cache)).cancel)
+        if settings.tag:
+            stack.callback(Helper("prepare the tag", partial(_prefetch, cache, skipped)).cancel)
         look = partial(_look_at, [*kept, *filter(None, [driver])]) if kept or driver else None
         status = gate.run(supervisor, look) if gate else supervisor.wait(look)
 
@@ -138,17 +135,17 @@ def _events(path: Path | None) -> list[Event]:
         return [Event("outside", "unknown", what, reason="set TMPDIR to another folder")]
 
 
-def _prefetch(cache: KernelCache) -> None:
-    """Says nothing: the program's first miss waits for the same pull, and reports a failure."""
-    logging.disable()
-    with suppress(KernelCacheError):
-        cache.builds.tiers.pull(cache.settings.tag)
+def _prefetch(cache: KernelCache, skipped: Sequence[str]) -> None:
+    from kernelcache.run import prefetch
+
+    prefetch.prepare(cache, skipped)
 
 
 def _restore(
     cache: KernelCache, command: Sequence[str], names: Sequence[str], path: Path, stack: ExitStack
 ) -> "list[KeptFolder]":
     from kernelcache.run.folders import KeptFolder
+    from kernelcache.run.prefetch import fetch
     from kernelcache.run.program import Program
 
     program = Program(command, path.with_suffix(".code"), cache.settings.root)
@@ -156,8 +153,8 @@ def _restore(
     kept = [
         stack.enter_context(KeptFolder(name, program, cache, marks)) for name in sorted({*names})
     ]
-    if cache.settings.tag and cache.builds.settings.remote:
-        Helper("fetch the tag", lambda: _prefetch(cache)).result()
+    if cache.settings.tag:
+        Helper("fetch the tag", lambda: len(fetch(cache))).result()
     for folder in kept:
         folder.restore()
     return kept

@@ -96,7 +96,7 @@ def test_an_entry_stops_loading_once_its_key_is_not_trusted(bundle, root, tmp_pa
     for tag, why in [(None, "nothing to ship"), ("t", "cannot be shipped")]:
         with pytest.raises(kc.StoreError, match=why):
             choosing.matching(signs, [Selection()], tag)
-    assert [row.action for row in signs.builds.tiers.pull(None)] == ["failed"]
+    assert [row.action for row in signs.builds.tiers.pull(None).values()] == ["failed"]
     import_bundle(signs, export(open_cache(ci, signing_key=new_key), tmp_path / "new.kcb"))
     assert [use(root, None, "a", trusted_keys=keys) for keys in (old, new)] == [["disk"]] * 2
 

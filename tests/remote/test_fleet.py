@@ -180,7 +180,7 @@ def test_a_pull_fails_if_it_evicts_an_entry_that_was_present(root, tmp_path):
     texts, remote = [letter * 30_000 for letter in "ab"], tmp_path / "remote"
     use(tmp_path / "ci", None, texts), use(root, None, texts[:1])
     cli("--dir", tmp_path / "ci", "push", KERNELCACHE_REMOTE=remote)
-    rows = open_cache(root, remote=remote, max_size="80K").builds.tiers.pull(None)
+    rows = open_cache(root, remote=remote, max_size="80K").builds.tiers.pull(None).values()
     assert "failed" in {row.action for row in rows}
 
 
@@ -225,7 +225,7 @@ def push(root, remote, tag, replace=False):
 
 
 def pulled(root, remote, tag):
-    rows = open_cache(root, remote=remote).builds.tiers.pull(tag)
+    rows = open_cache(root, remote=remote).builds.tiers.pull(tag).values()
     assert {row.action for row in rows} == {"pulled"}
     return "".join(sorted(row.name for row in rows))
 

@@ -131,7 +131,10 @@ def test_status_input_and_wrong_calls(tmp_path):
     assert "cannot run absent" in cli("run", "--strict", "absent", status=127).stderr
     done = cli("run", "--report", tmp_path / "no/r.json", "echo", "ran", status=1)
     assert "cannot write the report" in done.stderr and done.stdout == ""
-    assert "--report: expected one argument" in cli("run", "--report", "--", "true", status=2, cwd=tmp_path).stderr
+    assert (
+        "--report: expected one argument"
+        in cli("run", "--report", "--", "true", status=2, cwd=tmp_path).stderr
+    )
 
 
 def test_a_report_replaces_only_a_report(tmp_path):

@@ -10,12 +10,13 @@ sources    mending Inductor's folder, in which it goes on working
 """
 
 import functools
+import os
 from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from kernelcache.integrations import Cache, phase
+from kernelcache.integrations import Cache, identify_compiler, phase
 from kernelcache.integrations.patches import (
     Original,
     around,
@@ -52,6 +53,11 @@ def attach(module: ModuleType, cache: Cache) -> None:
         _wrap([(module, "write", sources.write), (graph, "write_to_disk", sources.write_graph)])
     else:
         _attach_compiler(module, cache)
+
+
+def prepare(cache: Cache) -> None:
+    """Inductor's folder goes by its C++ compiler, even where all graphs are for a GPU."""
+    identify_compiler(os.environ.get("CXX", "g++"), cache=cache)
 
 
 def _trace(original: Original, /, code: Any, *args: Any, **kwargs: Any) -> Any:

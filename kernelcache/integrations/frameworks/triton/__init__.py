@@ -3,6 +3,7 @@
 manager   looking kernels and libraries up, and storing them
 values    what a kernel reads and Triton's key leaves out; `source` helps
 tuning    the autotuner's timings
+release   Triton's hash of its own files
 
 A library's key holds no compiler, so one that any C compiler built will do.
 """
@@ -16,7 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from kernelcache.integrations import Cache
-from kernelcache.integrations.frameworks.triton import manager, tuning
+from kernelcache.integrations.frameworks.triton import manager, release, tuning
 from kernelcache.integrations.patches import (
     Unsupported,
     arguments,
@@ -27,6 +28,7 @@ from kernelcache.integrations.patches import (
 )
 
 TRIGGER = "triton"
+prepare = release.prepare
 
 # With any of these, the files are there to be looked at, or are not what the key describes.
 _DEBUGGING = ("override", "always_compile", "use_ir_loc")
@@ -62,6 +64,7 @@ def attach(triton: ModuleType, cache: Cache) -> None:
             return own(key, override=override, dump=dump)
         return manager.Manager(key, cache)
 
+    release.attach(triton, cache)
     tuning.attach(triton, cache, is_debugging)
     knobs.cache.manager_class = manager_class
     # Each of these two asks the manager, compiles, and puts. A claim lasts until it returns.
