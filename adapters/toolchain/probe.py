@@ -242,7 +242,8 @@ def _is_script(path: str) -> bool:
 def _is_driver(path: str) -> bool:
     """Whether a binary is gcc's own driver, or Apple's stand-in for the selected Xcode."""
     with open(path, "rb") as file:
-        return b"COLLECT_GCC_OPTIONS" in (data := file.read(1 << 24)) or b"libxcselect" in data
+        # A message is whole in any build of gcc. An optimiser may cut up a variable's name.
+        return b"Using built-in specs" in (data := file.read(1 << 24)) or b"libxcselect" in data
 
 
 def probe_host(command: Sequence[str], context: ToolContext) -> tuple[Tool, Evidence]:
