@@ -17,6 +17,7 @@ from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any
 
+from kernelcache.errors import CacheMiss
 from kernelcache.integrations import Cache, FileGroup, Headers, Tools, find_tools, flags_in
 from kernelcache.integrations.patches import (
     arguments,
@@ -128,15 +129,21 @@ class _Module:
         self._sources.sort(key=lambda p: str(p) if p.name.endswith(".generated.cu") else "")
         self._words: list[str] = []
         """The flags in FlashInfer's commands, where there is a compiler."""
-        self._group = self._describe(core, version, cache)
+        self._new_group = functools.partial(self._describe, core, version, cache)
+        self._group = self._new_group()
 
     def restore(self, held: ExitStack) -> bool:
         """Whether the library is now in place. If not, `held` keeps the right to build it."""
-        files, library = held.enter_context(self._group.claim()), self.spec.jit_library_path
+        try:
+            files = held.enter_context(self._group.claim())
+        except CacheMiss:  # Release 0.2 keyed the sources in FlashInfer's order.
+            self._sources = [source.resolve() for source in self.spec.sources]
+            if not (files := self._new_group().peek()):
+                raise
         # ninja goes by times and command lines, so it must trust nothing that lies in the folder.
         (self.spec.build_dir / ".ninja_log").unlink(missing_ok=True)
         if files:
-            files.copy_as(library)
+            files.copy_as(self.spec.jit_library_path)
         return files is not None
 
     def store(self, reports: dict[Path, list[str]]) -> None:
