@@ -23,7 +23,10 @@ from kernelcache.adapters import platforms
 
 ROUNDS = 2
 _KERNELCACHE = [sys.executable, "-m", "kernelcache"]
-_MOVE_A_CACHE = ("KERNELCACHE_", "XDG_", "TRITON_", "TORCH", "CUDA_CACHE", "VLLM_")
+_MOVE_A_CACHE = (
+    *("KERNELCACHE_", "XDG_", "TRITON_", "TORCH", "CUDA_CACHE", "VLLM_"),
+    "PYTHONDONTWRITEBYTECODE",
+)
 _SHAPE = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",

@@ -1,5 +1,6 @@
 """The command line. It exits with 0 on success, 1 on failure and 2 on a wrong call."""
 
+import gc
 import logging
 import os
 import sys
@@ -32,6 +33,7 @@ def _dispatch(words: list[str]) -> None:
     with_last = enumerate(pairwise(["", *words]))
     names = (n for n, (last, word) in with_last if last != "--dir" and not word.startswith("-"))
     if (first := next(names, None)) is not None and words[first] == "run":
+        gc.set_threshold(100_000)  # Searching the imports for garbage would delay the command.
         from kernelcache.cli.run_command import run
 
         run([*words[:first], *words[first + 1 :]])

@@ -3,7 +3,8 @@
 `command.py` is the whole story from top to bottom. In run's own process, it uses these:
 
     supervisor, until, helpers       starting the command, and the forks beside it
-    folders, snapshots               `--folder`, with `program` and `secrets`
+    prefetch                         fetching a tag, and preparing its look-ups
+    folders, snapshots               `--folder`, with `program`, `secrets` and `cut_files`
     driver_folders, driver_snapshots the CUDA driver's cache
     snapshot_groups, archives        how both kinds of folder are stored
     process_watch, proof             what compiled outside the cache

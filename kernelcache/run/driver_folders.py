@@ -27,6 +27,7 @@ from kernelcache.run.helpers import Helper
 LOCK_VARIABLE = "KERNELCACHE_RESTORING"
 """Names a file that is locked until the folders are restored. `driver_hook.py` waits for it."""
 
+# Driver 580 finds its files without its index. No other was tried.
 _NO_ENTRY = re.compile(r"index|.*_tmp_\d+|\.nfs\w+")
 _LARGEST_DRIVER_CACHE = 4 * 1024**3
 # While the command runs. Each save stores the whole snapshot, so the pause doubles after it.

@@ -23,7 +23,7 @@ own: set[int] = set()
 
 
 class Helper:
-    """Runs `work` in a fork, which takes no signals and ends when this process does."""
+    """Runs `work` in a fork, which no signal interrupts, and which ends when this process does."""
 
     def __init__(self, what: str, work: Callable[[], object]) -> None:
         (self._pipe, output), parent = os.pipe(), os.getpid()
@@ -32,6 +32,8 @@ class Helper:
             if not self._process:
                 try:
                     end_with(parent)
+                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # A shell below waits for it.
+                    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
                     result = json.dumps(work())
                     with open(output, "w") as file:
                         file.write(result)

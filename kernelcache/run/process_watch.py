@@ -14,7 +14,6 @@ import ctypes
 import errno
 import fcntl
 import os
-import re
 import select
 import signal
 import socket
@@ -23,6 +22,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
+from kernelcache.base.versions import parse_version
 from kernelcache.run.helpers import all_signals_blocked, end_with, libc
 
 # By machine: its AUDIT_ARCH, and the numbers of the calls `seccomp` and `set_tid_address`.
@@ -100,19 +100,18 @@ def _has_own_proc() -> bool:
     return os.path.realpath("/proc/self") == f"/proc/{os.getpid()}"
 
 
-def _release(text: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", text)[:2]))
-
-
 def _install_filter() -> list[int]:
     """The filter's listener, if this system can do it."""
     system = os.uname()
     if not (system.sysname == "Linux" and system.machine in _CALLS and _has_own_proc()):
         return []
     with suppress(OSError, ValueError):  # musl has no such name.
-        if _release(os.confstr("CS_GNU_LIBC_VERSION") or "") < (2, 34):
+        if parse_version(os.confstr("CS_GNU_LIBC_VERSION") or "") < (2, 34):
             return []
-    if _release(system.release) < (5, 9):  # The listener would not learn of the last one's end.
+    if parse_version(system.release) < (
+        5,
+        9,
+    ):  # The listener would not learn of the last one's end.
         return []
     arch, seccomp, first_call = _CALLS[system.machine]
     steps = [(_LOAD, 0, 0, 4), (_JUMP_IF_EQUAL, 0, 3, arch), (_LOAD, 0, 0, 0)]

@@ -4,6 +4,7 @@ The command stays in our process group, so a terminal, a shell's job control and
 it as they always would. What is sent to this process alone is passed on.
 """
 
+import gc
 import os
 import resource
 import select
@@ -272,4 +273,5 @@ def end_like(status: int) -> NoReturn:
         if -status in _CAUGHT:
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
+    gc.freeze()  # Python then exits without taking its modules apart.
     sys.exit(128 - status if status < 0 else status)  # Process 1 survives its own signals.
