@@ -35,14 +35,7 @@ def envs() -> Any:
 @functools.cache
 def start_hashing() -> threading.Thread:
     """Hashes the files that a model's key needs, while the program waits for the weights."""
-
-    def work() -> None:
-        _installed()
-        _vllm()
-        if triton := sys.modules.get("triton.runtime.cache"):  # vLLM and Inductor will ask for it.
-            triton.triton_key()
-
-    thread = threading.Thread(target=work, name="kernelcache", daemon=True)
+    thread = threading.Thread(target=lambda: (_installed(), _vllm()), daemon=True)
     thread.start()
     return thread
 
