@@ -163,12 +163,12 @@ def fill(out):
 launch = {"kernel_idx": triton_kernel_wrap.kernel_side_table.add_kernel(fill)}
 graph = torch.fx.Graph()
 graph.call_function(triton_kernel_wrap.triton_kernel_wrapper_mutation, (), launch)
-os.environ["TRITON_DEFAULT_FP_FUSION"] = "0"
+os.environ.update(TRITON_DEFAULT_FP_FUSION="0", PTXAS_OPTIONS="-O1")
 parts, off_the_cpu = (
     keys.Keys().parts(torch.fx.GraphModule({}, graph), [torch.ones(1, device=device)], None, {})
     for device in ("cpu", "meta")
 )
-assert off_the_cpu.keys() - parts.keys() == {"TRITON_DEFAULT_FP_FUSION"}
+assert off_the_cpu.keys() - parts.keys() == {"TRITON_DEFAULT_FP_FUSION", "PTXAS_OPTIONS"}
 report(found=found, plain=plain, threads=threads, kernel=parts["Triton kernel fill"])
 """
 

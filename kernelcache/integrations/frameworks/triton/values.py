@@ -169,7 +169,9 @@ class Values:
 def compiler_variables() -> dict[str, str]:
     """Those that Triton keys, such as TRITON_DEFAULT_FP_FUSION, if they are set."""
     compiler = sys.modules.get("triton.compiler.compiler")
-    return dict(compiler.get_cache_invalidating_env_vars()) if compiler else {}
+    found = dict(compiler.get_cache_invalidating_env_vars()) if compiler else {}
+    # Triton keys this one among a kernel's options.
+    return found | ({"PTXAS_OPTIONS": flags} if (flags := os.environ.get("PTXAS_OPTIONS")) else {})
 
 
 def _is_as_hashed(kernel: Any, name: str, callee: Any) -> bool:
