@@ -1,7 +1,7 @@
 """Instantiating a precompiled header's templates once, and not in every kernel.
 
 gcc leaves the templates that a header uses until the end of the file, so a precompiled header holds
-them undone. For torch's headers they are two thirds of a later compile. clang has a flag to do them
+them undone. For torch's headers they are half of a later compile. clang has a flag to do them
 early, `-fpch-instantiate-templates`. For gcc, `PLUGIN` does the same.
 
 C++ allows both moments, and forbids a program whose meaning depends on which is chosen. No compiler
@@ -28,17 +28,11 @@ int plugin_init(void*, void*) {
 }
 }
 """
-FLAGS = ["-ftoplevel-reorder"]
-"""Leaves out the static functions that nothing calls, as every -O but -O0 does by itself."""
 
 _ENTERED = re.compile(r'\n# 1 "([^\n]*)" 1\b')
 _MARKER = re.compile(r'(?:\A|\n)# \d++ "([^\n]*)"[ \d]*+(?=\n)')
-# An operator or a `swap` is found by its arguments' types, even if a template came before it. Only
-# assembly or a section can refer to a static function unseen.
-_REACHES_BACK = re.compile(
-    r"\boperator\b(?!\s*+(?:\(\s*+\)|\[|=(?!=)|->))|(?<![:.>])\bswap\b"
-    r"|\b(?:__)?(?:asm|section)(?:__)?\b"
-)
+# An operator or a `swap` is found by its arguments' types, even if a template came before it.
+_REACHES_BACK = re.compile(r"\boperator\b(?!\s*+(?:\(\s*+\)|\[|=(?!=)|->))|(?<![:.>])\bswap\b")
 _ATTRIBUTE = r"(?:\s*+(?:__attribute__|alignas)\s*+\([^;{}\n]{1,99}\)|\s*+\[\[[^\]]{0,99}+\]\])"
 _NAME = rf"{_ATTRIBUTE}{{0,4}}+\s*+(?:::\s*+)?((?:\w++\s*+::\s*+){{0,9}}+\w++)"
 _SCOPES = ("namespace", "struct", "class", "union")
@@ -51,7 +45,7 @@ def is_harmless(cut: Cut, flags: Sequence[str], installed: tuple[str, ...]) -> b
     `installed` are the folders of the compiler's and the framework's headers. The opening must
     hold nothing else, and the user's own code must add nothing to what those declare.
     """
-    if any(word == "-fpermissive" or "toplevel-reorder" in word for word in flags):
+    if "-fpermissive" in flags:  # With it, gcc only warns of a late specialization.
         return False
     if not all(name.startswith(installed) for name in _ENTERED.findall(cut.opening)):
         return False

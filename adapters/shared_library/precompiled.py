@@ -91,10 +91,9 @@ class Header:
         self._steps, self._notes = space.recipe.context.steps, space.recipe.context.notes
         self._flags, self._job = list(flags), self._job_for(cut.opening, flags)
         if instantiation.is_harmless(cut, flags, installed):
-            more = [*flags, *instantiation.FLAGS]
-            job = self._job_for(cut.opening + instantiation.PRAGMA, more)
+            job = self._job_for(cut.opening + instantiation.PRAGMA, flags)
             if self._notes.read("openings", job.note) != precompiler.UNUSABLE:
-                self._flags, self._job = more, job
+                self._job = job
         seen = self._notes.read("openings", self._job.note) or {"by": [], "usable": True}
         kernel = space.recipe.action.request
         if seen["usable"] and len(seen["by"]) < 2 and kernel not in seen["by"]:

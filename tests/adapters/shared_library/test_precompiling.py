@@ -262,11 +262,6 @@ LATE = {
         "template <class T> int t(T) { return n<T>(); } inline int early() { return t(1); }",
         "template <> int n<int>() { return 7; }",
     ),
-    "assembly": (
-        'int early() asm("found"); static int seven() asm("hidden");\n'
-        'static int seven() { return 7; }',
-        'asm(".globl found; .set found, hidden");',
-    ),
 }  # fmt: skip
 
 
@@ -282,7 +277,8 @@ def test_templates_are_instantiated_early_only_where_that_is_harmless(tmp_path, 
     cache = kc.KernelCache()
     assert [cache.load(spec.replace(salt=salt)).f() for salt in "abcd"] == [7] * 4
     last = [run for run in compiler.runs if " -c " in run][-1]
-    assert "c++-cpp-output" in last and ("-ftoplevel-reorder" in last) == (late == "nothing")
+    assert "c++-cpp-output" in last
+    assert sum("c++-header" in run for run in compiler.runs) == 1 + (late == "specialization")
     assert any("-fplugin" in run for run in compiler.runs) == (
         late in ("nothing", "specialization")
     )
