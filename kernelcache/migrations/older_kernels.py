@@ -26,7 +26,7 @@ _NOT_IN_RECIPE_1 = ("recipe", "environment folders")
 _STRUCT = 7
 
 
-def _is_of_recipe_1(record: Record) -> bool:
+def is_of_recipe_1(record: Record) -> bool:
     native = (
         record.backend in ("tvm_ffi", "ctypes", "torch_extension") and "adapter" not in record.parts
     )
@@ -37,12 +37,12 @@ def has_same_tools(record: Record, toolchain: Mapping[str, str]) -> bool:
     """Whether 0.1.0 built a kernel with the very compilers of `toolchain`."""
     names = {*record.toolchain, *toolchain}.difference(_NOT_IN_RECIPE_1)
     same = all(record.toolchain.get(name) == toolchain.get(name) for name in names)
-    return same and "recipe" in toolchain and _is_of_recipe_1(record)
+    return same and "recipe" in toolchain and is_of_recipe_1(record)
 
 
 def fault(record: Record, store: Store) -> str | None:
     """Why a kernel must be built again where there is a compiler, if so. Raises Damaged."""
-    if not _is_of_recipe_1(record):
+    if not is_of_recipe_1(record):
         return None
     commands = json.loads(store.read_blob(record.details)).get("commands", ())
     plain = [c for c in commands if "-c" in c and not any("kc.opening.h" in word for word in c)]
@@ -54,7 +54,7 @@ def fault(record: Record, store: Store) -> str | None:
 def or_first_binding(obstacle: Callable[[Record], str | None]) -> Callable[[Record], str | None]:
     """An obstacle for a cache that may build, since it gets a kernel that can do more."""
     why = "kernelcache 0.1.0 built it, by a recipe whose kernels take no kc.ptr and are not traced"
-    return lambda record: why if _is_of_recipe_1(record) else obstacle(record)
+    return lambda record: why if is_of_recipe_1(record) else obstacle(record)
 
 
 def type_code(code: int) -> int:
