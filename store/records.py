@@ -8,6 +8,7 @@
     details        a blob with the sources, commands and compiler output, for `inspect`
     metadata       the adapter's own
     name, target, backend, kind, seconds, created     for people
+    warmed         false if it was built under on_miss=error; absent up to release 0.2.0
     signers        only if it came from a bundle or a remote: the public keys that had signed it
     signatures     only in a shipped layer, for `import`
 
@@ -84,6 +85,7 @@ class Record:
     seconds: float
     created: float
     signers: Sequence[str] | None = None
+    warmed: bool | None = None
 
     @property
     def blobs(self) -> list[Blob]:
@@ -104,10 +106,10 @@ class Record:
             values["files"][LIBRARY]
         except (KeyError, TypeError, AttributeError) as error:
             raise Damaged(f"it is not a record: {error!r}") from None
-        return cls(**values, signers=body.get("signers"))
+        return cls(**values, signers=body.get("signers"), warmed=body.get("warmed"))
 
 
-_FIELDS = [field.name for field in fields(Record) if field.name != "signers"]
+_FIELDS = [field.name for field in fields(Record) if field.default is not None]
 
 
 def _blob(name: str, size: int) -> Blob:

@@ -12,7 +12,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -36,6 +36,7 @@ from kernelcache.store.holding import Holder
 from kernelcache.store.records import LIBRARY
 
 if TYPE_CHECKING:
+    from kernelcache.cache.excuses import Excuses
     from kernelcache.cache.explanations import Explainer
 
 log = logging.getLogger("kernelcache")
@@ -221,6 +222,7 @@ class BuildCache:
         try:
             self.flush()
             hit = store_outputs(self.store, action, outputs, seconds, self.settings.max_size)
+            hit.record = replace(hit.record, warmed=self.settings.on_miss != "error")
             eviction.commit(self.store, hit.record, self.settings.max_size)
         except StoreError as error:
             return self._put_aside(action, outputs, seconds, str(error))
@@ -275,6 +277,12 @@ class BuildCache:
 
         return Explainer(self.tiers)
 
+    @cached_property
+    def _excuses(self) -> "Excuses":
+        from kernelcache.cache.excuses import Excuses
+
+        return Excuses(self.settings, self.tiers, self.warnings)
+
     def _missed(self, action: Action, miss: Miss, on_miss: str, started: float) -> str:
         """Returns the reason. Raises if `on_miss` forbids a build, or a tool for it is absent."""
         miss = self._unstorable(action) or miss
@@ -285,7 +293,7 @@ class BuildCache:
             reason = self._explainer.reason(action, miss, _RECORDS_COMPARED)
         self._emit("miss", action, cause=cause, reason=reason, seconds=time.monotonic() - started)
         message = f"{label.name} ({label.target}) is not cached: {reason}"
-        if on_miss == "error":
+        if on_miss == "error" and (tool or not self._excuses.cover(action, miss, reason)):
             raise CacheMiss(f"{message}; warm the cache first, or set on_miss to build")
         if tool:
             raise ToolchainError(f"{tool}\n{message}") from tool

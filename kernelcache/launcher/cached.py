@@ -57,7 +57,7 @@ def compile_once(request: Request) -> None:
         replay = Replay.decode(store.read_blob(record.files[EXTRA + REPLAY]))
         if old_entries.is_old(record):
             paths = (os.path.join(folders.get(r, r), path) for r, path, digest in read if digest)
-            if why := old_entries.doubt(record, paths, replay.names_a_moved_folder(folders, read)):
+            if why := old_entries.doubt(paths, replay.names_a_moved_folder(folders, read)):
                 action.obstacle = lambda other: why if old_entries.is_old(other) else None
                 raise _Outdated
         output: Iterable[bytes] = store.stream_blob(record.files[LIBRARY])
