@@ -18,6 +18,8 @@ jobs:
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0 # The tests run the code of earlier releases.
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
