@@ -114,14 +114,11 @@ def test_a_group_comes_back_with_its_folders_modes_and_inputs(old, project, tmp_
         gemm("sm_90", project, old).get()
 
 
-def test_a_cache_folders_files_load_but_are_no_snapshot(old, tmp_path, monkeypatch):
+def test_a_cache_folders_entries_are_no_snapshot(old):
     """They were bound to no program, so `run` compiles once more."""
-    monkeypatch.setattr(host, "platform_abi", BUILT_ON.copy)
-    for name in ("first", "second"):
-        (record,) = (file.record for file in old.builds.store.scan() if file.record.name == name)
-        group = FileGroup(record.parts["framework"], record.parts["key"], cache=old)
-        assert group.copy_to(tmp_path / "kept")
-        assert (tmp_path / "kept" / name / "kernel").read_text() == f"{name}\n"
+    (record,) = (file.record for file in old.builds.store.scan() if file.record.name == "first")
+    with pytest.raises(kc.CacheMiss, match="left the program and the machine out of its key"):
+        FileGroup(record.parts["framework"], record.parts["key"], cache=old).get()
     script = 'for file in "$MYJIT_CACHE"/*; do test ! -e "$file"; done'
     cli("run", "--folder", "MYJIT_CACHE", "/bin/sh", "-c", script)
 
