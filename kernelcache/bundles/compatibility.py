@@ -14,6 +14,7 @@ from kernelcache.cache.packages import PackageLayer
 from kernelcache.errors import KernelCacheError, ToolchainError
 from kernelcache.integrations import surroundings
 from kernelcache.manager import KernelCache
+from kernelcache.migrations import older_kernels
 from kernelcache.migrations.weak_keys import weakness
 from kernelcache.store.disk import Store
 from kernelcache.store.files import Damaged
@@ -41,7 +42,7 @@ class Fitter:
         abi = {name: fact for name, fact in record.abi.items() if name != "contents"}
         system = record.inputs.get("system")
         alike = repr((record.target, record.backend, record.toolchain, abi, keyed, system))
-        alike += type(store).__name__
+        alike += type(store).__name__ + (record.key if older_kernels.is_of_recipe_1(record) else "")
         if alike not in self._verdicts:
             try:
                 self._verdicts[alike] = self._judge(
@@ -86,7 +87,7 @@ class Fitter:
             inputs = InputSet.decode(store.read_blob(blob))
             change = inputs.first_change(needs.roots, builds.stamps.digest)
             builds.stamps.save()  # Or the first load would hash every header again.
-            return change
+            return change or older_kernels.fault(record, store)
         except (Damaged, ValueError) as error:
             return f"its list of inputs cannot be read: {error}"
 
