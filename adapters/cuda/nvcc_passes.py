@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 
 from kernelcache.adapters.shared_library.workspace import Workspace
 from kernelcache.adapters.toolchain.processes import Finished
@@ -64,7 +65,7 @@ class Passes:
         return self.so_far
 
     def run(self, words: Sequence[str]) -> Finished:
-        return self.space.run(["/usr/bin/env", *map("=".join, self.variables.items()), *words])
+        return self.space.run(words, **self.variables)
 
     def add(self, finished: Finished) -> Finished:
         log = self.so_far.log + finished.log
@@ -87,14 +88,8 @@ class Passes:
     def _run_chain(self, chain: Sequence[int], done: dict[int, Finished]) -> None:
         for index in chain:
             if _reads_id(words := self.early[index]):
-                at = words.index(_ID_FILE)
-                words = [
-                    *words[:at],
-                    _MAKES_ID,
-                    _ID_FILE,
-                    f"{words[at + 1]}.{index}",
-                    *words[at + 2 :],
-                ]
+                program, *rest = _with_value(words, _ID_FILE, f"{_id_file(words)}.{index}")
+                words = [program, _MAKES_ID, *rest]
             done[index] = self.run(words)
             if done[index].failure:
                 if any(_reads_id(self.early[each]) for each in chain):
@@ -116,7 +111,8 @@ def list_passes(space: Workspace, command: Sequence[str], path: str) -> Passes |
     """The passes of an nvcc command that keeps its files in `KEPT`. None if nvcc must run them.
 
     The module's ID, which names what is private to the source, is a hash of the source's path and
-    of its first external symbol. `path` stands in for the workspace's, which is new each time.
+    of its first strong symbol, which no other object of the link has. `path` stands in for the
+    workspace's, which is new each time.
     """
     listed = space.run([*command, "--dryrun"])
     said, variables, passes = "", dict[str, str](), []
@@ -126,14 +122,11 @@ def list_passes(space: Workspace, command: Sequence[str], path: str) -> Passes |
         elif variable := re.fullmatch(r"#\$ (\w+)=(.*)", line):
             variables[variable[1]] = variable[2]
         else:
-            plain = _REDIRECTION.sub("", line).replace(
-                "$CICC_PATH", variables.get("CICC_PATH", "$")
-            )
+            plain = _REDIRECTION.sub("", line)
+            plain = plain.replace("$CICC_PATH", variables.get("CICC_PATH", "$CICC_PATH"))
             if not _NEEDS_NO_SHELL.fullmatch(plain):
                 return None
-            passes.append(words := shlex.split(plain)[1:])
-            if _SOURCE_PATH in words:
-                words[words.index(_SOURCE_PATH) + 1] = path
+            passes.append(_with_value(shlex.split(plain)[1:], _SOURCE_PATH, path))
     if listed.failure or not passes or not _is_unwrapped(command[0], variables.get("_HERE_", "")):
         return None
     *early, last = passes
@@ -152,8 +145,14 @@ def _is_unwrapped(nvcc: str, folder: str) -> bool:
     with open(nvcc, "rb") as file:
         script = _FORWARDING_SCRIPT.fullmatch(file.read(4096))
     real = os.path.realpath(os.fsdecode(script[1]) if script else nvcc)
+    if real != os.path.realpath(f"{folder}/nvcc"):
+        return False
     with open(real, "rb") as file:
-        return real == os.path.realpath(f"{folder}/nvcc") and file.read(4) == b"\x7fELF"
+        return file.read(4) == b"\x7fELF"
+
+
+def _with_value(words: Sequence[str], option: str, value: str) -> list[str]:
+    return [value if before == option else word for before, word in pairwise(["", *words])]
 
 
 def _id_file(words: Sequence[str]) -> str:

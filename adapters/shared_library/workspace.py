@@ -79,11 +79,15 @@ class Workspace:
             recorder.refuse(recipe.flags.untracked)
         return recorder
 
-    def run(self, command: Sequence[str]) -> processes.Finished:
+    def run(self, command: Sequence[str], **variables: str) -> processes.Finished:
         timeout = self.recipe.context.timeout
         memory = expected_memory(self.recipe.action.label)
         return processes.run(
-            command, environ=self.environ, timeout=timeout, cwd=self.folder, memory=memory
+            command,
+            environ=self.environ | variables,
+            timeout=timeout,
+            cwd=self.folder,
+            memory=memory,
         )
 
     def accept(self, finished: processes.Finished, what: str) -> None:
