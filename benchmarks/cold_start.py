@@ -5,7 +5,6 @@ its tag from a signed folder remote. The programs in `programs/` know nothing of
 Each prints `right` after its check, and some print `loaded SECONDS` after each load of a module.
 """
 
-import compileall
 import json
 import os
 import subprocess
@@ -147,9 +146,8 @@ def _chosen(names: tuple[str, ...]) -> Iterator[str]:
 
 def _compile_bytecode(packages: set[str]) -> None:
     """As pip does. The first starts write that of the packages that these ones import."""
-    for name in packages:
-        for folder in find_spec(name).submodule_search_locations:
-            compileall.compile_dir(folder, quiet=2, workers=0)
+    folders = [path for name in packages for path in find_spec(name).submodule_search_locations]
+    subprocess.run([sys.executable, "-m", "compileall", "-qqj0", *folders], check=False)
 
 
 def run(folder: Path, *names: str) -> Iterator[Row]:

@@ -6,7 +6,7 @@ import re
 from html import escape
 from pathlib import Path
 
-from benchmarks.cold_start import COLD, STRICT, WARM
+from benchmarks.cold_start import COLD, STRICT, WARM, WARM_LOAD
 from benchmarks.harness import Row
 from benchmarks.report import HEADING, figure, line, times
 
@@ -40,7 +40,7 @@ def chart(rows: list[Row]) -> str:
 
 
 def starts(rows: list[Row]) -> list[str]:
-    """The table of `cold_start`: a line for each program, and one for their sum."""
+    """The table of `cold_start`: a line for each program, one for their sum, and first loads."""
     found = {(row.work, row.peer): row for row in rows}
     programs = [(row, found[row.work, COLD].theirs) for row in rows if row.peer == WARM]
     figures = [(row.ours, row.theirs, cold) for row, cold in programs]
@@ -51,7 +51,8 @@ def starts(rows: list[Row]) -> list[str]:
         if (check := found.get((work, STRICT))) and check.ours:
             work += f" (fails {STRICT})"
         lines.append(f"| {' | '.join([work, figure(cold, 's'), warm, pod, ratio])} |")
-    return lines
+    loads = [line(row) for row in rows if row.peer == WARM_LOAD]
+    return [*lines, "", HEADING, *loads] if loads else lines
 
 
 def main() -> None:
