@@ -25,11 +25,12 @@ from kernelcache.store.records import Record
 
 
 def fetch(cache: KernelCache) -> list[tags.Member]:
-    """The entries of the remote's tag. The helper says nothing from here on.
+    """The entries of the remote's tag. From here on, the helper logs only under -v.
 
     The command's first miss waits for the same pull, and its look-ups report any failure.
     """
-    logging.disable()
+    if not cache.settings.verbose:
+        logging.disable()
     with suppress(KernelCacheError):
         if cache.builds.settings.remote:
             return list(cache.builds.tiers.pull(cache.settings.tag))
