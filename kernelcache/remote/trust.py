@@ -29,7 +29,8 @@ class TrustPolicy:
     trusted_keys: tuple[str, ...] = ()
     trust_pickles: bool = False
     own_key: str | None = None
-    """Our own public key. A cache that signs must not take in, and then sign, an unsigned entry."""
+    """Our own public key, which is trusted. A cache that signs takes in nothing unsigned, since it
+    would then sign that."""
     doubt: str | None = None
     """Why nothing is let in."""
     needs_signature: str | None = None
@@ -76,9 +77,9 @@ class TrustPolicy:
         """Raises Refused."""
         if self.doubt:
             raise Refused(f"its signature cannot be checked: {self.doubt}")
-        if any(map(envelope.signed_by, self.trusted_keys)):
-            return
         accepted = {*self.trusted_keys, *filter(None, [self.own_key])}
+        if any(map(envelope.signed_by, accepted)):
+            return
         if self.needs_signature and not accepted:
             raise Refused(f"it has no trusted signature, and {self.needs_signature}")
         if envelope.record.metadata.get("pickles") and not self.trust_pickles:
@@ -91,7 +92,7 @@ class TrustPolicy:
                 "it holds pickles and no signature of trusted_keys; have it signed, or set "
                 "trust_pickles (KERNELCACHE_TRUST_PICKLES) if you trust where it came from"
             )
-        if not accepted or (self.own_key and envelope.signed_by(self.own_key)):
+        if not accepted:
             return
         if accepted & envelope.signatures.keys():
             raise Refused("it was altered after it was signed")

@@ -266,6 +266,9 @@ def test_pickles_come_only_signed_or_trusted(key, tmp_path, caplog):
     kc.warm(echo(), cache=open_cache(tmp_path / "ci", **writer))
     assert not hits() and "holds pickles" in warnings(caplog)[0]
     assert hits(trust_pickles=True) and hits(trusted_keys=f"{key}.pub")
+    # CI's next run has only the secret key. Another signer gains nothing from having one.
+    cli("keygen", other := tmp_path / "other.key")
+    assert hits(signing_key=key) and not hits(signing_key=other)
 
 
 class WithHeader(Echo):
