@@ -201,7 +201,7 @@ def _remote(value: object, base: Path) -> str:
     if url.scheme not in ("s3", "gs", "az", "http", "https") or not url.hostname:
         raise ValueError(
             "write it like s3://BUCKET/PREFIX, gs://BUCKET, az://CONTAINER, https://HOST/PATH "
-            "or file:///FOLDER"
+            "or file:///FOLDER, or start a folder's path with / or ./"
         )
     if "@" in url.path + url.fragment:
         raise ValueError("percent-encode any / ? # or @ in a password, and @ in a path")
