@@ -42,14 +42,15 @@ def is_gap(backend: str, name: str, request: Request, records: Iterable[Record])
     work = _work(backend, name)
     alike = [record for record in kernels if _work(record.backend, record.name) == work]
     old = [record for record in alike if record.warmed is None and not weakness(record)]
-    new = [record for record in alike if record.warmed]
     if backend == "launcher":  # Its older entries are of the commands that named it, not of all.
         old = [record for record in old if record.name == name]
-    if request.untracked or (work in _ADDED_SINCE_0_1 and not (old or new)):
+    if request.untracked:  # Warming cannot help, and an older release may have let it pass.
         return True
-    return any(_would_have_hit(record, request) for record in old) and not any(
-        record.parts.get("key", record.name) == request.parts.get("key", name) for record in new
-    )
+    if any(record.warmed for record in alike):
+        return False
+    if not old:
+        return work in _ADDED_SINCE_0_1
+    return any(_asks_more(request, record) for record in old)
 
 
 def _work(backend: str, name: str) -> str:
@@ -57,10 +58,10 @@ def _work(backend: str, name: str) -> str:
     return f"{backend} tuning" if is_tuning else backend
 
 
-def _would_have_hit(record: Record, request: Request) -> bool:
-    """Whether the request only holds more than the record, or a migration turns the record down."""
+def _asks_more(request: Request, record: Record) -> bool:
+    """Whether it has parts or tools that the record lacks, or a migration turns the record down."""
     if record.parts != request.parts:
-        return record.parts.items() < request.parts.items()
+        return record.parts.keys() < request.parts.keys()
     # torch.compile's entries have a digest of the toolchain, which cannot show what was added.
     digest = record.abi.get("compiler")
     return bool(

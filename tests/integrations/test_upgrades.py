@@ -43,6 +43,10 @@ def copy(x: torch.Tensor) -> torch.Tensor:
     return x.clone()
 copy.register_fake(torch.empty_like)
 print(torch.compile(lambda x: copy(x))(torch.ones(2)).tolist())
+import kernelcache as kc
+fill = kc.load("void fill(float* x) { *x = 7; }", functions=["fill"]).fill
+torch.compile(lambda x: fill(x), fullgraph=True)(x := torch.ones(4))
+print(x.tolist())
 """
 READS_A_VALUE = """
 settings = type(sys)("settings")
@@ -194,13 +198,13 @@ def test_tritons_tuning_is_done_again(warmed_by, kept, gpu):
 
 
 @needs("obstore", "torch")
-def test_torch_hits_but_for_a_graph_whose_operator_was_not_keyed(warmed_by):
+def test_torch_hits_but_for_graphs_whose_operators_were_not_keyed(warmed_by):
     shape = "if 'SHAPE' in os.environ: torch.compile(lambda x: x + 1)(torch.ones(5))"
     codes = client("torch_extension"), client("inductor"), CUSTOM_OPERATOR
     fleet = warmed_by("0.2.0", *codes, shape)
     assert not fleet.misfits()
-    assert fleet.serve(status=1, SHAPE=1) == ["<lambda>([2])", "<lambda>([5])"]
-    assert fleet.log.count(EXCUSED) == 1 and "operator mine::copy" in fleet.log
+    assert fleet.serve(status=1, SHAPE=1) == [f"<lambda>([{size}])" for size in (2, 4, 5)]
+    assert fleet.log.count(EXCUSED) == 2 and "operator mine::copy" in fleet.log
     assert "CacheMiss: <lambda>([5])" in fleet.log  # No upgrade explains that one.
 
 
