@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from http.client import HTTPConnection
 from importlib.util import find_spec
@@ -41,6 +42,8 @@ _SHAPE = {
 }
 # It needs no network, no tokenizer, and no kernel library beside vLLM's own.
 _OPTIONS = ("--load-format=dummy", "--skip-tokenizer-init", "--attention-backend=TRITON_ATTN")
+# With these, two servers fit on one GPU, and neither's memory depends on the other.
+_OPTIONS += ("--gpu-memory-utilization=0.3", "--kv-cache-memory-bytes=20000000000")
 _OFFLINE = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_NO_USAGE_STATS": "1",
@@ -101,6 +104,7 @@ class Machine:
                 os.killpg(server.pid, signal.SIGKILL)
         if not result or status == 1:
             raise RuntimeError(f"{command} exited with {status}:\n{log.read_text()[-4000:]}")
+        print(f"{self.home.name}: {result[0]:.1f} s", file=sys.stderr)
         return result
 
 
@@ -136,15 +140,21 @@ def run(folder: Path) -> Iterator[Row]:
         raise Unavailable("there is no NVIDIA GPU")
     if find_spec("vllm") is None:
         raise Unavailable("vllm is not installed")
-    publish(folder)
     own = Machine(folder / "own")
-    cold, answer = own.serve()
-    own.serve()  # Its second start compiles Triton's kernels again, in another folder.
+
+    def prepare() -> tuple[float, list[int]]:
+        publish(folder)
+        return pod(folder, "strict").serve("--tag", "model", "--strict")
+
+    with ThreadPoolExecutor(1) as pool:
+        preparing = pool.submit(prepare)
+        cold, answer = own.serve()
+        own.serve()  # Its second start compiles Triton's kernels again, in another folder.
+        checked = preparing.result()
     warm, fresh = [], []
     for number in range(ROUNDS):
         warm.append(own.serve())
         fresh.append(pod(folder, f"pod{number}").serve("--tag", "model"))
-    checked = pod(folder, "strict").serve("--tag", "model", "--strict")
     if any(tokens != answer for _, tokens in [*warm, *fresh, checked]):
         raise RuntimeError(f"the answers differ from {answer}: {warm} {fresh} {checked}")
     theirs, ours = (median(seconds for seconds, _ in starts) for starts in (warm, fresh))
