@@ -13,6 +13,8 @@ from kernelcache.adapters.shared_library import command_lines, precompiled, prep
 from kernelcache.adapters.toolchain.arguments import Role, parse, words_of
 
 _PREPROCESSED = "kc.host.ii"
+# How the names start that gcc and cudafe++ give to text of their own.
+_GENERATED = ("<", "nvcc_internal_")
 
 
 def compile_host_code(passes: Passes, source_name: str) -> None:
@@ -41,9 +43,13 @@ def _header(passes: Passes, source_name: str) -> precompiled.Header | None:
     top = passes.variables.get("TOP", "")
     toolkit = (f"{top}/", f"{os.path.realpath(top)}/") if top else ()
     installed = (*precompiled.installed_folders(space.recipe), *toolkit, f"{KEPT}/")
-    cut = _cut(text, (*installed, f'{source_name}"', "<"))
-    lasting = precompiled.lasting_flags(words_of(flags))
-    return cut and precompiled.Header(space, cut, lasting, installed)
+    cut = _cut(text, (*installed, f'{source_name}"', *_GENERATED))
+    if cut is None:
+        return None
+    # The last lines specialize each kernel template that is used, as CUB's always are. That must
+    # come before any instantiation, which an empty list of folders rules out.
+    trusted = () if "__wrapper__device_stub_" in cut.opening else installed
+    return precompiled.Header(space, cut, precompiled.lasting_flags(words_of(flags)), trusted)
 
 
 def _cut(text: str, starts: Sequence[str]) -> preprocessed.Cut | None:
