@@ -86,7 +86,7 @@ class _Project:
         if not self._ours:
             return [first, first]
         wait_for_header(self._env)
-        return [first, self._edit()]
+        return [first, median(self._edit() for _ in range(3))]
 
     def _edit(self) -> float:
         self._numbers[self._file] += 1
