@@ -20,7 +20,7 @@ _GENERATED = ("<", "nvcc_internal_")
 def compile_host_code(passes: Passes, source_name: str) -> None:
     """Run the last pass. `source_name` is that of the file which nvcc was given."""
     header = _header(passes, source_name)
-    stored = header and header.find()
+    stored = header and header.find(waits_from=precompiled.MOST_COUNTED)
     if header and stored and (finished := header.compile_rest(stored)):
         passes.add(finished)
     elif not passes.add(passes.run(passes.last)).failure and header and stored:

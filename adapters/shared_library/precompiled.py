@@ -41,6 +41,9 @@ from kernelcache.errors import KernelCacheError
 
 log = logging.getLogger("kernelcache")
 
+MOST_COUNTED = 5
+"""Kernels with one opening are counted up to this number."""
+
 _REST = "kc.after-opening.ii"
 _PREPROCESSOR_FLAG = re.compile(r"-[DUI]|-i(system|quote|dirafter|nclude|macros)")
 # Flags that work the same when preprocessing is a run of its own. Those left out change the
@@ -96,18 +99,19 @@ class Header:
                 self._job = job
         seen = self._notes.read("openings", self._job.note) or {"by": [], "usable": True}
         kernel = space.recipe.action.request
-        if seen["usable"] and len(seen["by"]) < 2 and kernel not in seen["by"]:
+        if seen["usable"] and len(seen["by"]) < MOST_COUNTED and kernel not in seen["by"]:
             seen["by"].append(kernel)
             self._notes.write("openings", self._job.note, seen)
-        self._is_shared = len(seen["by"]) > 1
+        self._kernels = len(seen["by"])
 
-    def find(self, *, is_compiling: bool = False) -> Outputs | None:
+    def find(self, *, is_compiling: bool = False, waits_from: int = 2) -> Outputs | None:
         """The stored header. If a second kernel has this opening and it is absent, it is begun.
 
         That is done in the background, if a job is spare beside this kernel's, which may be
-        compiling already. If none is, a kernel that has not begun waits for the header.
+        compiling already. If none is, a kernel that has not begun waits for the header, once
+        `waits_from` kernels have had this opening.
         """
-        if not self._is_shared:
+        if self._kernels < 2:
             return None
         steps, job = self._steps, self._job
         step = job.step(steps.builds)
@@ -127,7 +131,7 @@ class Header:
             with suppress(OSError):
                 job.start(steps)
                 return None
-        return None if is_compiling else job.run(steps)
+        return None if is_compiling or self._kernels < waits_from else job.run(steps)
 
     def compile_rest(self, header: Outputs) -> Finished | None:
         """Compile what follows the opening to `objects.OBJECT`. None means: compile plainly."""

@@ -101,18 +101,19 @@ def test_the_host_pass_uses_a_precompiled_header_for_installed_headers_alone(
     monkeypatch.setattr(
         precompiled.Header, "compile_rest", lambda *a: used.append(compile_rest(*a)) or used[-1]
     )
+    monkeypatch.setattr(precompiled, "MOST_COUNTED", 3)
     plain.view = symbols_and_device_code
     source = f"""#include <string>
         #include <mine.h>
         {PRIVATE}
         extern "C" int digits() {{ return std::to_string(mine() * %d).size(); }}
     """
-    for power in (1, 2, 3):
+    for power in (1, 2, 3, 4):
         write(tmp_path / "include/mine.h", f"inline int mine() {{ return {10**power}; }}")
         fields = {"target": "cuda:sm_90", "include_dirs": [tmp_path / "include"], "flags": ["-g"]}
         library = cache.build(kc.KernelSpec(source % 10**power, **fields)).library_path
         assert ctypes.CDLL(library).digits() == 2 * power + 1
-    assert plain.same == [True] * 3 and len(used) == 2 and all(used)
+    assert plain.same == [True] * 4 and len(used) == 2 and all(used)
 
 
 def test_private_names_do_not_depend_on_the_workspace(tmp_path):
