@@ -93,7 +93,8 @@ for index in range(int(sys.argv[1])):
 
 def fingerprints(folder, programs, used, spare):
     """From a process of its own, with another folder, hash seed and line numbers."""
-    site = folder / "site-packages"
+    # `pip install --target` may install packages in a folder of any name.
+    site = folder / ("site-packages" if spare % 2 else "vendor")
     for name, text, digest in [("library", "class Thing: pass", used), ("fixed", LIBRARY, 0)]:
         (site / f"{name}-1.dist-info").mkdir(parents=True)
         (site / f"{name}-1.dist-info/RECORD").write_text(f"{name}.py,sha256={digest},1\n")

@@ -14,11 +14,18 @@ from kernelcache.base.installed import package_infos, recorded_files
 def release(module: str, file: str | None) -> str:
     """What stands for all of the module's package, or nothing if it is the program's own."""
     package = module.partition(".")[0]
-    for folder in Path(file or "").parents:
-        if folder.name in ("site-packages", "dist-packages"):
-            return _recorded(folder, Path(file or "").relative_to(folder).parts[0])
+    parents = Path(file or "").parents
+    sites = [folder for folder in parents if folder.name in ("site-packages", "dist-packages")]
     inside = file is None or file.startswith(os.path.dirname(os.__file__) + os.sep)
-    return "python" if inside and package in sys.stdlib_module_names else ""
+    if inside and not sites:
+        return "python" if package in sys.stdlib_module_names else ""
+    # `pip install --target` makes a site of any folder.
+    tops = (top for top in (Path(file or ""), *parents) if top.name.partition(".")[0] == package)
+    found = (
+        _recorded(site, Path(file or "").relative_to(site).parts[0])
+        for site in sites[:1] or [top.parent for top in tops]
+    )
+    return next(filter(None, found), "")
 
 
 def release_unimported(module: str) -> str:

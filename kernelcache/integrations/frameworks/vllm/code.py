@@ -23,8 +23,8 @@ _LOCAL = re.compile(r".*_(KEY|IPS?|HOST(NAME)?|PORT|CONFIG_ROOT|CACHE_(PATH|DIR)
 
 class Installed(NamedTuple):
     digest: str
-    libraries: set[str]
-    """The top-level files and folders of the packages that are no plugins."""
+    libraries: tuple[str, ...]
+    """The top-level files and folders of the packages that are no plugins, each ending in `/`."""
     plugins: set[str]
 
 
@@ -64,11 +64,11 @@ def foreign_files(also: Collection[str] = ()) -> dict[str, Path]:
         file = getattr(module, "__dict__", {}).get("__file__")
         if not isinstance(file, str) or file.startswith(keyed) or name.startswith("torch."):
             continue
-        *site, below = re.split(r"/(?:site|dist)-packages/", file)
-        is_library = site and below.partition("/")[0] in _installed().libraries
-        if is_library and name.partition(".")[0] not in also:
+        if f"{file}/".startswith(_installed().libraries) and name.partition(".")[0] not in also:
             continue
-        if (site or not file.startswith(python)) and os.path.isfile(file):
+        if (
+            re.search("/(site|dist)-packages/", file) or not file.startswith(python)
+        ) and os.path.isfile(file):
             found[name.replace("__mp_main__", "__main__")] = Path(file)
     return found
 
@@ -103,7 +103,7 @@ def _installed() -> Installed:
         published = metadata.Distribution.at(info).entry_points
         points = [point for point in published if point.group.startswith("vllm.")]
         plugins |= {point.module.partition(".")[0] for point in points}
-        libraries |= set() if points else tops
+        libraries |= set() if points else {f"{os.path.abspath(info.parent)}/{top}/" for top in tops}
         if tops and not any(top == "pip" or "kernelcache" in top for top in tops):
             hashes.add(sha256(b"".join(rows)).hexdigest())
-    return Installed(digest({"packages": " ".join(sorted(hashes))}), libraries, plugins)
+    return Installed(digest({"packages": " ".join(sorted(hashes))}), tuple(libraries), plugins)
