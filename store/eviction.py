@@ -29,6 +29,8 @@ _LOW_WATER = 0.9
 _SHARE_OF_NOTES = 0.1
 # A working folder that is in use cannot be removed, and must not push out every entry instead.
 _SHARE_OF_BUSY_FOLDERS = 0.5
+# Precompiled headers can take a gigabyte each, and must not push out every kernel either.
+_SHARE_OF_STEPS = 0.4
 # While the store is within its limit, a blob that no record names is left for this long.
 ABANDONED_SECONDS = 3600
 # A lock can be held through a very long build, and a stamp is useful for as long as its file lives.
@@ -48,6 +50,7 @@ class _Candidate(NamedTuple):
     """Sorts in the order of removal."""
 
     wanted: bool
+    within_share: bool
     last_used: float
     path: str
     size: int
@@ -100,11 +103,15 @@ def collect(
     never followed. This may run at any time: whoever loses a file to it sees a miss.
     """
     started, ledger_before = time.time(), files.length(store.ledger)
-    candidates, all_read = [], True
+    candidates: list[_Candidate] = []
+    steps, all_read = [], True
     for file in store.scan(progress):
         blobs = tuple(blob.name for blob in file.record.blobs) if file.record else ()
         goes = doomed(file) or (file.record is None and not file.unreadable)
-        candidates.append(_Candidate(not goes, file.last_used, file.path, file.size, blobs))
+        if file.record and file.record.kind == "step" and not goes:
+            size = sum(blob.size for blob in file.record.blobs)
+            steps.append((file.last_used, size, len(candidates)))
+        candidates.append(_Candidate(not goes, True, file.last_used, file.path, file.size, blobs))
         all_read &= goes or not file.unreadable
     users = Counter(name for candidate in candidates for name in candidate.blobs)
     sizes, unclaimed = {}, []
@@ -135,6 +142,11 @@ def collect(
             freed += status.st_size
         else:
             spared += status.st_size
+
+    share = limit * _SHARE_OF_STEPS
+    for _, size, index in sorted(steps, reverse=True):
+        if (share := share - size) < 0:
+            candidates[index] = candidates[index]._replace(within_share=False)
 
     for candidate in sorted(candidates):
         if candidate.wanted and total + for_notes * automatic <= limit:

@@ -3,7 +3,9 @@
 import pytest
 
 import kernelcache as kc
+from kernelcache.adapters.steps import Step
 from kernelcache.base import host
+from kernelcache.cache.action import Label, Outputs
 from tests.support import CountingCompiler, cli_json, need_program, value_spec, write
 
 HEAVY = "#include <map>\n#include <regex>\n#include <lib.h>\n"
@@ -103,4 +105,22 @@ def test_precompiling_changes_no_meaning(tmp_path, monkeypatch, caplog, header, 
     cache = kc.KernelCache()
     first, second = (cache.load(spec.replace(salt=salt)) for salt in "ab")
     assert (first.f(), second.f(), used_a_precompiled_header(second)) == (5, 5, used)
-    assert ("not using a precompiled header: the headers have #pragma pack" in caplog.text) != used
+    assert ("not precompiling headers that have #pragma pack" in caplog.text) != used
+
+
+def test_steps_beyond_their_share_go_before_older_kernels(cache):
+    def store(number):
+        def build(folder):
+            (folder / "header").write_bytes(bytes([number]) * 1_000_000)
+            return Outputs(kc.Library(folder / "header"))
+
+        label = Label(f"header {number}", "cpu", "ctypes", "step")
+        step = Step(label=label, parts={"number": str(number)}, build=build)
+        cache.planner.context.steps.shared(step, build=True)
+
+    cache.build(value_spec(1, name="kernel"))
+    for number in range(4):
+        store(number)
+    cache.prune(max_size=3_000_000)
+    names = {entry.name for entry in cache.entries(internal=True)}
+    assert names == {"kernel", "header 2", "header 3"}
