@@ -17,7 +17,7 @@ jobs:
         # One environment each, so that no framework's pins hold another back.
         include:
           - name: torch
-            with: --with torch
+            with: --with torch --with obstore
             tests: tests/compat/test_torch.py tests/integrations/test_inductor.py
           - name: Triton
             with: --with triton
