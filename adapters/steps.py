@@ -4,15 +4,13 @@ import os
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from threading import Thread
+from typing import Any
 
 from kernelcache.cache.action import Action, Outputs
 from kernelcache.cache.build_cache import BuildCache
 from kernelcache.cache.hit import Hit
 from kernelcache.store.records import EXTRA, LIBRARY
-
-if TYPE_CHECKING:
-    from subprocess import Popen
 
 
 @dataclass(eq=False, repr=False)
@@ -29,8 +27,8 @@ class Steps:
     """Finds or builds the steps of builds."""
 
     builds: BuildCache
-    precompiling: "dict[str, Popen[bytes]]" = field(default_factory=dict)
-    """By opening, the processes that this cache began for later builds."""
+    precompiling: dict[str, Thread] = field(default_factory=dict)
+    """By opening, a thread that lasts as long as the process that this cache began for it."""
 
     def obtain(self, step: Step, folder: Path) -> Outputs:
         """The step's outputs, stored or else built now, as private files under `folder`."""

@@ -119,7 +119,7 @@ class Header:
             if header := steps.shared(step, build=False):
                 return header
         begun = steps.precompiling.get(job.note)
-        if (begun and begun.returncode is None) or steps.builds.is_claimed(step):
+        if (begun and begun.is_alive()) or steps.builds.is_claimed(step):
             return None
         if directive := preprocessed.lasting_directive(self._cut.opening):
             log.debug("not precompiling headers that have %s", directive)

@@ -1,8 +1,8 @@
 """Making a precompiled header: in a build, or in a process of its own that outlives the program.
 
-That process has its own session and none of the program's pipes, so no shell, terminal or CI step
-waits for it. It stores the header as any build would, so killing it loses only its work. It stops
-if the cache is deleted.
+That process is no child of the program, and has its own session and none of the program's pipes.
+So no `os.wait()`, shell, terminal or CI step waits for it. It stores the header as any build would,
+so killing it loses only its work. It stops if the cache is deleted.
 """
 
 import json
@@ -16,10 +16,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import IO
 
 from kernelcache.adapters.shared_library import instantiation
 from kernelcache.adapters.steps import Step, Steps
 from kernelcache.adapters.toolchain import processes
+from kernelcache.base.forks import no_fork
 from kernelcache.base.threads import Scope
 from kernelcache.cache.action import Label, Library, Outputs
 from kernelcache.cache.build_cache import BuildCache
@@ -35,6 +37,7 @@ given = json.load(sys.stdin)
 sys.path[:] = given["path"]
 from kernelcache.adapters.shared_library.precompiler import Job
 Job(**given["job"]).run_alone()"""
+_IN_BACKGROUND = 'exec 3<&0; "$@" <&3 3<&- &'
 
 
 @dataclass(eq=False, repr=False)
@@ -83,24 +86,20 @@ class Job:
             path = [os.path.abspath(folder) for folder in sys.path]
             given.write(json.dumps({"path": path, "job": asdict(self)}))
             given.seek(0)
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START],
-                env=os.environ | steps.builds.settings.variables(),
-                cwd="/",
-                stdin=given,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-        steps.precompiling[self.note] = process
+            output = _detach(given, os.environ | steps.builds.settings.variables())
         capacity = Scope.current().capacity
 
         def wait() -> None:
             with capacity.slot(self.memory):
-                process.wait()
+                while os.read(output, 4096):
+                    pass
+            os.close(output)
 
+        steps.precompiling[self.note] = threading.Thread(
+            target=wait, name="kernelcache", daemon=True
+        )
         with suppress(RuntimeError):  # Python starts no thread while it exits.
-            threading.Thread(target=wait, name="kernelcache", daemon=True).start()
+            steps.precompiling[self.note].start()
 
     def run_alone(self) -> None:
         os.nice(10)
@@ -142,6 +141,29 @@ class Job:
         if builds.store.absence():  # Storing would bring a deleted folder back.
             raise CompileError("the cache was deleted meanwhile")
         return Outputs(Library(folder / _HEADER), commands=[finished.command], log=log)
+
+
+def _detach(given: IO[str], environ: dict[str, str]) -> int:
+    """Start `_START` through a shell that ends at once. Returns a pipe that ends with it."""
+    with no_fork:
+        reading, writing = os.pipe()
+        try:
+            subprocess.run(
+                ["/bin/sh", "-c", _IN_BACKGROUND, "sh", sys.executable, "-P", "-c", _START],
+                env=environ,
+                cwd="/",
+                stdin=given,
+                stdout=writing,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+                check=False,
+            )
+        except BaseException:
+            os.close(reading)
+            raise
+        finally:
+            os.close(writing)
+    return reading
 
 
 def can_start() -> bool:

@@ -17,6 +17,9 @@ PROGRAM = """
     for n in sys.argv[1:]:
         source = "#include <cstdio>\\nint f() { return %s; }" % n
         assert kc.load(source, functions=["f"], backend="ctypes").f() == int(n)
+    import contextlib, os
+    with contextlib.suppress(ChildProcessError):
+        sys.exit(f"a child is left: {os.waitpid(-1, os.WNOHANG)}")
 """
 
 
@@ -45,9 +48,9 @@ def runs(compiler):
     return [sum(word in run for run in compiler.runs) for word in words]
 
 
-def process_of(cache):
-    (process,) = cache.planner.context.steps.precompiling.values()
-    return process
+def wait_for_the_process(cache):
+    (thread,) = cache.planner.context.steps.precompiling.values()
+    wait_until(lambda: not thread.is_alive(), "the end of the precompile")
 
 
 def test_no_build_waits_for_the_header(gated, cache, tmp_path):
@@ -56,7 +59,7 @@ def test_no_build_waits_for_the_header(gated, cache, tmp_path):
     wait_until((tmp_path / "pid").exists, "the precompile")
     assert load(kc.KernelCache(), 4) == [4] and runs(gated) == [1, 0]
     (tmp_path / "go").touch()
-    assert process_of(cache).wait() == 0
+    wait_for_the_process(cache)
     assert load(cache, 5) == [5] and runs(gated) == [1, 1]
 
 
@@ -73,7 +76,8 @@ def test_deleting_the_cache_ends_the_work_for_it(gated, cache, root, tmp_path):
     load(cache, 1, 2)
     wait_until((tmp_path / "pid").exists, "the precompile")
     shutil.rmtree(root)
-    assert process_of(cache).wait() == 0 and not root.exists()
+    wait_for_the_process(cache)
+    assert not root.exists()
     with pytest.raises(ProcessLookupError):
         os.kill(int((tmp_path / "pid").read_text()), 0)
 
