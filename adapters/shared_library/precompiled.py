@@ -15,6 +15,7 @@ not when it preprocesses. Whatever goes wrong, the kernel is compiled plainly.
 """
 
 import logging
+import os
 import re
 import shlex
 from collections.abc import Iterable, Sequence
@@ -118,6 +119,8 @@ class Header:
         with suppress(KernelCacheError):
             if header := steps.shared(step, build=False):
                 return header
+        if not os.access(steps.builds.store.staging, os.W_OK, effective_ids=True):
+            return None  # Each build would make a header that cannot be stored.
         begun = steps.precompiling.get(job.note)
         if (begun and begun.is_alive()) or steps.builds.is_claimed(step):
             return None

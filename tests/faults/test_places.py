@@ -50,6 +50,21 @@ def test_a_read_only_cache_hits_and_builds_its_misses_privately(public):
     assert "KERNELCACHE_DIR" in warning
 
 
+@pytest.mark.gnu
+def test_no_header_is_precompiled_for_a_read_only_cache(public):
+    program = """
+        from kernelcache.adapters.shared_library import cxx, precompiler
+        cxx._HEAVY_BYTES = 0
+        precompiler.Job.run = lambda *_: print("precompiling")
+        for n in sys.argv[1:]:
+            kc.load("#include <cstdio>\\nint f() { return %s; }" % n, backend="ctypes")
+    """
+    variables = {"KERNELCACHE_DIR": public, "MAX_JOBS": "1"}
+    assert run_python(program, 1, 2, 3, 4, 5, **variables).stdout == "precompiling\n"
+    subprocess.run(["chmod", "-R", "a-w", public], check=True)
+    assert as_a_user(program, 6, **variables).stdout == ""
+
+
 def test_no_home_and_a_user_with_no_name():
     nowhere = None if os.geteuid() == 0 else "/dev/null"
     unset = dict.fromkeys(
