@@ -18,6 +18,7 @@ from kernelcache.integrations.patches import Original, arguments
 QUESTIONS = (
     "cpp_compiler_search",
     "get_compiler_version_info",
+    "_compiler_version_string",
     "_is_apple_clang",
     "_is_gcc_version_less_than",
     "_is_intel_compiler",
