@@ -115,8 +115,8 @@ def run(folder: Path) -> Iterator[Row]:
         for which, ours, theirs in zip(
             ("the first", "the second", "a later"), *kernels, strict=True
         ):
-            yield Row(f"A TensorView kernel with nvcc: {which} build", ours, "tvm-ffi", theirs)
-        name = "A torch extension of two .cu files and a .cpp file"
+            yield Row(f"Kernel: {which} build", ours, "tvm-ffi", theirs)
+        name = "Extension"
         yield Row(f"{name}: the first build", median(whole[::2]), "torch", median(whole[1::2]))
         for file in files:
             for which, ours, theirs in zip(

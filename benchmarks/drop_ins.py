@@ -24,9 +24,9 @@ _FIRST_TURNS = [(False, 0), (True, 0), (False, 1), (False, 2), (True, 1), (True,
 def run(folder: Path, *names: str) -> Iterator[Row]:
     need("torch", "numpy")
     if "tvm" in names or not names:
-        yield from _drop_in("tvm-ffi kernel", "tvm-ffi", tvm_ffi_modules, folder, caches=3)
+        yield from _drop_in("Kernel", "tvm-ffi", tvm_ffi_modules, folder, caches=3)
     if "torch" in names or not names:
-        yield from _drop_in("torch extension", "torch", torch_modules, folder, caches=1)
+        yield from _drop_in("Extension", "torch", torch_modules, folder, caches=1)
 
 
 def wait_for_header(env: dict[str, str]) -> None:
@@ -57,10 +57,10 @@ def _drop_in(name: str, peer: str, work: Any, folder: Path, caches: int) -> Iter
     labels = [*(f"the {which} program, whole" for which in _FIRST), "a later build"]
     for label, repeats in zip(labels, zip(*by_cache, strict=True), strict=True):
         ours, theirs = medians(repeats)
-        yield Row(f"A {name}: {label}", ours, peer, theirs)
+        yield Row(f"{name}: {label}", ours, peer, theirs)
     hits = in_turns(lambda ours: fresh(work, ours, [2, 3, 4], True, env=envs[0]))
-    yield Row(f"A {name}: a process's first hit", hits[0][0], peer, hits[0][1])
-    yield Row(f"A {name}: a later hit", hits[2][0], peer, hits[2][1])
+    yield Row(f"{name}: a process's first hit", hits[0][0], peer, hits[0][1])
+    yield Row(f"{name}: a later hit", hits[2][0], peer, hits[2][1])
 
 
 def tvm_ffi_modules(ours: bool, factors: list[int], warm: bool) -> list[float]:

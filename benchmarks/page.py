@@ -40,17 +40,14 @@ def chart(rows: list[Row]) -> str:
 
 
 def starts(rows: list[Row]) -> list[str]:
-    """The table of `cold_start`: a line for each program, one for their sum, and first loads."""
+    """The table of `cold_start`: a line for each program, and then first loads."""
     found = {(row.work, row.peer): row for row in rows}
-    programs = [(row, found[row.work, COLD].theirs) for row in rows if row.peer == WARM]
-    figures = [(row.ours, row.theirs, cold) for row, cold in programs]
-    pods, warms, colds = map(sum, zip(*figures, strict=True))
     lines = ["| Program | Cold | Warm machine | Fresh pod | Ratio |", "|---|--:|--:|--:|--:|"]
-    for row, cold in [*programs, (Row("**All**", pods, WARM, warms), colds)]:
-        work, pod, _, warm, ratio = line(row)[2:-2].split(" | ")
-        if (check := found.get((work, STRICT))) and check.ours:
-            work += f" (fails {STRICT})"
-        lines.append(f"| {' | '.join([work, figure(cold, 's'), warm, pod, ratio])} |")
+    for row in (row for row in rows if row.peer == WARM):
+        check = found.get((row.work, STRICT))
+        work = f"{row.work} (fails {STRICT})" if check and check.ours else row.work
+        figures = (figure(s, "s") for s in (found[row.work, COLD].theirs, row.theirs, row.ours))
+        lines.append(f"| {' | '.join([work, *figures, times(row.theirs / row.ours)])} |")
     loads = [line(row) for row in rows if row.peer == WARM_LOAD]
     return [*lines, "", HEADING, *loads] if loads else lines
 

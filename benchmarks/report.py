@@ -8,7 +8,7 @@ from benchmarks.harness import Row
 from kernelcache.adapters import platforms
 from kernelcache.base.host import usable_cores
 
-HEADING = "| Work | kernelcache | Against | Its figure | Ratio |\n|---|--:|---|--:|--:|"
+HEADING = "| Work | kernelcache | Against | Ratio |\n|---|--:|---|--:|"
 
 
 def hardware(suite: str) -> str:
@@ -34,6 +34,6 @@ def times(ratio: float) -> str:
 
 
 def line(row: Row) -> str:
-    theirs = figure(row.theirs, row.unit) if row.peer else ""
+    theirs = f"{row.peer}, {figure(row.theirs, row.unit)}" if row.peer else ""
     ratio = times(row.theirs / row.ours) if row.peer and row.unit else ""
-    return f"| {' | '.join([row.work, figure(row.ours, row.unit), row.peer, theirs, ratio])} |"
+    return f"| {' | '.join([row.work, figure(row.ours, row.unit), theirs, ratio])} |"
