@@ -24,7 +24,7 @@ _FIRST_TURNS = [(False, 0), (True, 0), (False, 1), (False, 2), (True, 1), (True,
 def run(folder: Path, *names: str) -> Iterator[Row]:
     need("torch", "numpy")
     if "tvm" in names or not names:
-        yield from _drop_in("Kernel", "tvm-ffi", tvm_ffi_modules, folder, caches=3)
+        yield from _drop_in("Kernel", "tvm-ffi", tvm_ffi_modules, folder, caches=6)
     if "torch" in names or not names:
         yield from _drop_in("Extension", "torch", torch_modules, folder, caches=1)
 
@@ -36,7 +36,7 @@ def wait_for_header(env: dict[str, str]) -> None:
         time.sleep(1)
 
 
-def _builds(work: Any, env: dict[str, str]) -> list[list[float]]:
+def _builds(work: Any, env: dict[str, str], later_builds: int) -> list[list[float]]:
     """Our seconds and theirs: for each of the first programs, whole, and for a later build."""
     programs: dict[tuple[bool, int], list[float]] = {turn: [] for turn in _FIRST_TURNS}
     for (ours, number), times in programs.items():
@@ -45,7 +45,7 @@ def _builds(work: Any, env: dict[str, str]) -> list[list[float]]:
     wait_for_header(env)
     later = medians(
         [fresh(work, ours, [factor], False, env=env)[0] for ours in (True, False)]
-        for factor in (5, 6, 7)
+        for factor in range(5, 5 + later_builds)
     )
     return [*(programs[True, n] + programs[False, n] for n in range(len(_FIRST))), later]
 
@@ -53,7 +53,7 @@ def _builds(work: Any, env: dict[str, str]) -> list[list[float]]:
 def _drop_in(name: str, peer: str, work: Any, folder: Path, caches: int) -> Iterator[Row]:
     """`caches` is the number of empty caches in which the builds are repeated."""
     envs = [variables(folder / f"{peer}{number}") for number in range(caches)]
-    by_cache = [_builds(work, env) for env in envs]
+    by_cache = [_builds(work, env, 1 if caches > 1 else 3) for env in envs]
     labels = [*(f"the {which} program, whole" for which in _FIRST), "a later build"]
     for label, repeats in zip(labels, zip(*by_cache, strict=True), strict=True):
         ours, theirs = medians(repeats)
