@@ -81,7 +81,7 @@ def _plain_install(folder: Path) -> Path:
     """The launcher, in a new environment. An editable install would slow Python's start."""
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
-    for name in ("kernelcache", "filelock", "platformdirs"):
+    for name in ("kernelcache", "filelock", "platformdirs", "loky", "cloudpickle"):
         (packages / name).symlink_to(Path(importlib.util.find_spec(name).origin).parent)
     python, launcher = folder / "bin/python", folder / "bin/kernelcache-cc"
     launcher.write_text(

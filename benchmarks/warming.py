@@ -18,9 +18,9 @@ BUNDLE_BYTES = 2 * 10**9
 
 def run(folder: Path, kernels: int = KERNELS, bundle_bytes: int = BUNDLE_BYTES) -> Iterator[Row]:
     need("numpy")
-    (folder / "add.cpp").write_text(VIEW_INCLUDES + VIEW.replace("%d", "N"))
+    (folder / "add.cpp").write_text(VIEW_INCLUDES + VIEW.replace("%d", "STEP"))
     manifest = folder / "kernels.toml"
-    fields = f'source = "add.cpp"\nfunctions = "add"\nmatrix.N = {list(range(kernels))}'
+    fields = f'source = "add.cpp"\nfunctions = "add"\nmatrix.STEP = {list(range(kernels))}'
     manifest.write_text(f"[[kernel]]\n{fields}\n")
     env = {"KERNELCACHE_DIR": folder / "cache", "TVM_FFI_CACHE_DIR": folder / "tvm-ffi"}
     first = fresh(_warm, manifest, "built", env=env)
