@@ -22,7 +22,7 @@ from kernelcache.adapters import platforms
 
 ROUNDS = int(os.environ.get("KC_BENCH_ROUNDS", 3))
 COLD, WARM, STRICT = "a cold start", "its own warm cache", "`--strict`"
-WARM_LOAD = "the same call on a warm machine"
+WARM_LOAD = "a warm machine"
 
 
 class Program(NamedTuple):

@@ -95,13 +95,13 @@ SIDES = {
     "pointers": Side(partial(_nvcc, POINTERS), 1),
 }
 PAIRS = [
-    ("NVRTC kernel, CuPy arrays", "nvrtc, CuPy", "CuPy"),
-    ("NVRTC kernel against the same in Triton, torch tensors", "nvrtc, torch", "Triton"),
-    ("nvcc kernel with TensorView, torch tensors", "views", "tvm-ffi"),
+    ("NVRTC, CuPy arrays", "nvrtc, CuPy", "CuPy"),
+    ("NVRTC against the same kernel in Triton, torch tensors", "nvrtc, torch", "Triton"),
+    ("nvcc, torch tensors", "views", "tvm-ffi"),
 ]
 LAUNCHED_ONLY = [
-    ("nvcc kernel with TensorView, CuPy arrays", "views, CuPy", "tvm-ffi, CuPy"),
-    ("nvcc kernel, our plain pointers against their TensorView", "pointers", "tvm-ffi"),
+    ("nvcc, CuPy arrays", "views, CuPy", "tvm-ffi, CuPy"),
+    ("nvcc, our plain pointers against their TensorView", "pointers", "tvm-ffi"),
 ]
 
 

@@ -12,7 +12,8 @@ from benchmarks.report import HEADING, figure, line, times
 
 DOCS = Path(__file__).parents[1] / "docs"
 _PEERS = ("tvm-ffi", "torch", "ccache", "CuPy", "Triton", "TileLang", "load_inline")
-_ROW, _LABELS, _DECADE = 20, 470, 100
+_END = "<!-- end -->"
+_ROW, _LABELS, _DECADE = 20, 520, 100
 
 
 def chart(rows: list[Row]) -> str:
@@ -53,15 +54,19 @@ def starts(rows: list[Row]) -> list[str]:
 
 
 def main() -> None:
-    page, compared = (DOCS / "benchmarks.md").read_text(), []
-    for name, suite in json.loads((DOCS / "figures.json").read_text()).items():
-        rows = [Row(**row) for row in suite["rows"]]
-        compared += [row for row in rows if any(peer in row.peer for peer in _PEERS)]
-        lines = starts(rows) if name == "cold_start" else [HEADING, *map(line, rows)]
-        table = "\n".join([f"Measured on {suite['hardware']}.\n", *lines])
-        start = f"<!-- {name} -->\n"
-        page = re.sub(rf"(?s){start}.*?(?=<!-- end -->)", f"{start}{table}\n", page)
-    (DOCS / "benchmarks.md").write_text(page)
+    """Each mark on the page names the suites of one table, which ran on the same hardware."""
+    suites, compared = json.loads((DOCS / "figures.json").read_text()), []
+
+    def table(mark: re.Match[str]) -> str:
+        names = mark[1].split()
+        (hardware,) = {suites[name]["hardware"] for name in names}
+        rows = [Row(**row) for name in names for row in suites[name]["rows"]]
+        compared.extend(row for row in rows if any(peer in row.peer for peer in _PEERS))
+        lines = starts(rows) if names == ["cold_start"] else [HEADING, *map(line, rows)]
+        return "\n".join([f"<!-- {mark[1]} -->", f"Measured on {hardware}.\n", *lines, _END])
+
+    page = (DOCS / "benchmarks.md").read_text()
+    (DOCS / "benchmarks.md").write_text(re.sub(rf"(?s)<!-- ([\w ]+) -->.*?{_END}", table, page))
     (DOCS / "benchmarks.svg").write_text(chart(compared))
 
 

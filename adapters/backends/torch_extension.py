@@ -1,6 +1,6 @@
 """The `torch_extension` backend: pybind11 modules and TORCH_LIBRARY operators.
 
-Only a load imports torch.
+Only a load imports torch, so `KernelCache.build` does not.
 """
 
 import os
