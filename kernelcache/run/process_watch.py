@@ -108,10 +108,8 @@ def _install_filter() -> list[int]:
     with suppress(OSError, ValueError):  # musl has no such name.
         if parse_version(os.confstr("CS_GNU_LIBC_VERSION") or "") < (2, 34):
             return []
-    if parse_version(system.release) < (
-        5,
-        9,
-    ):  # The listener would not learn of the last one's end.
+    # Before this release, the listener would not learn of the last process's end.
+    if parse_version(system.release) < (5, 9):
         return []
     arch, seccomp, first_call = _CALLS[system.machine]
     steps = [(_LOAD, 0, 0, 4), (_JUMP_IF_EQUAL, 0, 3, arch), (_LOAD, 0, 0, 0)]

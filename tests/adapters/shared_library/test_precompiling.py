@@ -322,6 +322,7 @@ def test_which_pragmas_last(pragmas, lasts):
     assert bool(preprocessed.lasting_directive(opening)) == lasts
 
 
+@pytest.mark.slow
 def test_scans_of_ten_mebibytes_stay_small():
     run_python(
         r"""
