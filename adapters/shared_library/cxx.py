@@ -41,7 +41,8 @@ def compile_cxx(space: Workspace, source: Translation) -> Outputs:
         return cut and precompiled.Header(space, cut, flags, installed, ("habits", name, _HABIT))
 
     def look_ahead() -> None:
-        if compilation.trace_early() > _HEAVY_BYTES and (wanted := header()):
+        compilation.trace_early()
+        if compilation.recorder.size() > _HEAVY_BYTES and (wanted := header()):
             wanted.find(is_compiling=True)
 
     if (notes.read("habits", name) or 0) < _HABIT:

@@ -65,11 +65,10 @@ class Compilation:
     def preprocessed(self) -> str | None:
         return None if self.preprocessing.failure else self._space.read(_PREPROCESSED)
 
-    def trace_early(self) -> int:
-        """Record the headers that the preprocessor read, and return how many bytes they have."""
+    def trace_early(self) -> None:
+        """Record the headers that the preprocessor read."""
         if not self.preprocessing.failure:
             self._trace(self.preprocessing, f"{_PREPROCESSED}.d")
-        return self.recorder.size()
 
     def _trace(self, finished: processes.Finished, depfile: str) -> None:
         def preprocessed() -> Iterator[str]:

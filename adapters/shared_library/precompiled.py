@@ -93,11 +93,12 @@ class Header:
     ) -> None:
         self._space, self._cut, self._announce = space, cut, announce
         self._steps, self._notes = space.recipe.context.steps, space.recipe.context.notes
-        self._flags, self._job = list(flags), self._job_for(cut.opening, flags)
+        self._flags, job = list(flags), None
         if instantiation.is_harmless(cut, flags, installed):
-            job = self._job_for(cut.opening + instantiation.PRAGMA, flags)
-            if self._notes.read("openings", job.note) != precompiler.UNUSABLE:
-                self._job = job
+            job = self._job_for(cut.opening + instantiation.PRAGMA)
+        if job is None or self._notes.read("openings", job.note) == precompiler.UNUSABLE:
+            job = self._job_for(cut.opening)
+        self._job = job
         seen = self._notes.read("openings", self._job.note) or {"by": [], "usable": True}
         kernel = space.recipe.action.request
         if seen["usable"] and len(seen["by"]) < MOST_COUNTED and kernel not in seen["by"]:
@@ -156,8 +157,9 @@ class Header:
         """For a header that failed with a kernel which then compiled plainly."""
         self._notes.write("openings", self._job.note, precompiler.UNUSABLE)
 
-    def _job_for(self, text: str, flags: Sequence[str]) -> precompiler.Job:
-        space, recipe, action = self._space, self._space.recipe, self._space.recipe.action
+    def _job_for(self, text: str) -> precompiler.Job:
+        space, flags = self._space, self._flags
+        recipe, action = space.recipe, space.recipe.action
         parts = {"preprocessed": digest({"text": text}), "flags": shlex.join(flags)}
         return precompiler.Job(
             text=text,
